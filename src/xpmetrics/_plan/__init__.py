@@ -1,0 +1,1 @@
+"""From formulas to plans. Nothing here touches data."""
