@@ -1,0 +1,117 @@
+"""PyTorch. Imported only once a tensor has been seen."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import array_api_compat.torch as xp
+import numpy
+import torch
+
+from xpmetrics._inputs.backends.base import FINGERPRINTS, Array, Backend
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_transform_level = torch._C._functorch.maybe_current_level
+_jit_trace = torch._C._get_tracing_state
+_forward_ad = torch.autograd.forward_ad
+
+
+class Torch(Backend):
+    address = staticmethod(torch.Tensor.data_ptr)
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__("torch", xp, device, has_float64=device.type != "mps")
+        self.on_host = device.type == "cpu"
+        if self.on_host or (device.type == "cuda" and torch.version.hip is None):
+            self.engine = device.type
+
+    def readable(self, array: Array, name: str) -> Array:
+        for kind, applies in (
+            ("nested", array.is_nested),
+            ("sparse", array.layout is not torch.strided),
+            ("quantised", array.is_quantized),
+        ):
+            if applies:
+                raise TypeError(f"{name} is a {kind} tensor; pass a plain dense one")
+        if array.dtype.is_floating_point and array.dtype.itemsize == 1:
+            return array.float()
+        return super().readable(array.resolve_neg(), name)
+
+    def from_numpy(self, array: Array) -> Array:
+        if array.dtype == "float64" and self.float is torch.float32:
+            array = array.astype("float32")
+        # torch takes neither read-only memory nor negative strides.
+        shareable = numpy.require(array, requirements=["C", "W", "A"])
+        if min(shareable.strides, default=0) < 0:
+            shareable = shareable.copy()
+        return torch.from_numpy(shareable).to(self.device, non_blocking=True)
+
+    def to_numpy(self, array: Array) -> Array:
+        return (array.float() if array.dtype is torch.bfloat16 else array).numpy(force=True)
+
+    def widen(self, array: Array) -> Array:
+        return array.to(self.float)
+
+    def is_traced(self, *arrays: Array) -> bool:
+        return (
+            torch.compiler.is_compiling()
+            or _is_recording()
+            or any(_has_no_memory(array) for array in arrays)
+        )
+
+    def needs_gradient(self, *arrays: Array) -> bool:
+        return torch.is_grad_enabled() and any(array.requires_grad for array in arrays)
+
+    def detach(self, array: Array) -> Array:
+        return array.detach()
+
+    def quietly(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def lasting(self) -> AbstractContextManager[Any]:
+        return torch.inference_mode(False)
+
+    def _byte_strides(self, array: Array) -> Sequence[int]:
+        return [stride * array.itemsize for stride in array.stride()]
+
+    def allocator(self, shape: tuple[int, ...], dtype: Any) -> Callable[[], Array]:
+        return functools.partial(torch.empty, shape, dtype=dtype, device=self.device)
+
+    def current_stream(self) -> int:
+        # torch.cuda.current_stream() builds an object, at 5 µs a call.
+        return torch._C._cuda_getCurrentRawStream(self.device.index)
+
+
+def _is_recording() -> bool:
+    """A raw kernel launch would be invisible to whatever records or transforms torch calls."""
+    return bool(
+        _dispatch_modes()
+        or _transform_level() is not None
+        or _jit_trace()
+        or _forward_ad._current_level >= 0
+    )
+
+
+def _has_no_memory(tensor: torch.Tensor) -> bool:
+    overrides = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return overrides or _is_wrapped(tensor) or tensor._is_zerotensor()
+
+
+def _fingerprint(tensor: torch.Tensor) -> Hashable:
+    if _is_recording():
+        raise LookupError
+    try:
+        # Sparse, nested, wrapped and freed tensors have no address.
+        if not tensor.data_ptr():
+            raise LookupError
+        gradient = tensor.requires_grad and torch.is_grad_enabled()
+        return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.is_neg(), gradient
+    except RuntimeError as error:
+        raise LookupError from error
+
+
+on_device = functools.cache(Torch)
+FINGERPRINTS.update(dict.fromkeys(_PLAIN, _fingerprint))
