@@ -134,7 +134,9 @@ class Namespace:
         gap = where(self.equal(x1, x2), 0, self.abs(self.subtract(x1, x2)))
         return self.maximum(x1, x2) + self.log1p(self.exp(-gap))
 
-    def clip(self, x: Operand, /, min: "Operand | None" = None, max: "Operand | None" = None) -> Expr:
+    def clip(
+        self, x: Operand, /, min: "Operand | None" = None, max: "Operand | None" = None
+    ) -> Expr:
         floored = as_number(x) if min is None else self.maximum(x, min)
         return floored if max is None else self.minimum(floored, max)
 
