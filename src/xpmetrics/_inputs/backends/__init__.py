@@ -4,7 +4,7 @@ import functools
 import sys
 from typing import Any
 
-import numpy
+from numpy import generic, ndarray  # the name `numpy` is taken here by the submodule
 
 from xpmetrics._inputs.backends.base import FINGERPRINTS, Array, Backend, Storage
 from xpmetrics._inputs.backends.numpy import NUMPY
@@ -19,7 +19,7 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def backend_of(value: Any) -> Backend | None:
     """The backend of an array, or None for what must be converted first."""
-    if type(value) is numpy.ndarray:
+    if type(value) is ndarray:
         return NUMPY
     if is_instance(value, "torch", "Tensor"):
         from xpmetrics._inputs.backends import torch
@@ -33,9 +33,7 @@ def backend_of(value: Any) -> Backend | None:
         from xpmetrics._inputs.backends import jax
 
         return jax.current()
-    if hasattr(type(value), "__array_namespace__") and not isinstance(
-        value, numpy.ndarray | numpy.generic
-    ):
+    if hasattr(type(value), "__array_namespace__") and not isinstance(value, ndarray | generic):
         return _standard(value.__array_namespace__(), value.device)
     return None
 
