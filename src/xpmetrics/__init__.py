@@ -1,1 +1,23 @@
+"""Regression metrics for NumPy, PyTorch, CuPy, JAX and Dask."""
+
+from xpmetrics import _metrics
+from xpmetrics._engines import use_engine
+from xpmetrics._evaluate import engine_for, evaluate
+from xpmetrics._listing import MetricInfo, list_metrics
+from xpmetrics._metric import metric
+from xpmetrics._metrics import *  # noqa: F403
+from xpmetrics._plan.graph import FormulaError
+from xpmetrics._scores import Scores
+
 __version__ = "0.1.0"
+__all__ = [
+    "FormulaError",
+    "MetricInfo",
+    "Scores",
+    "engine_for",
+    "evaluate",
+    "list_metrics",
+    "metric",
+    "use_engine",
+]
+__all__ += _metrics.__all__

@@ -1,6 +1,7 @@
 """Shapes: which axes hold samples, which hold results, and how the arguments line up."""
 
 import enum
+import functools
 import math
 import operator
 from typing import Any, NamedTuple
@@ -48,6 +49,7 @@ class Frame(NamedTuple):
         return self.n_groups or 1, self.outputs
 
 
+@functools.lru_cache(maxsize=256)
 def frame_data(true: Shape, pred: Shape, axis: Any) -> tuple[Frame, Shape, Shape]:
     """Return the frame, and the two shapes with size-1 axes added to fit it."""
     shapes = f"y_true has shape {true} and y_pred has shape {pred}"

@@ -98,6 +98,7 @@ class Scan:
     statistics: tuple[Expr, ...]
     stores: tuple[Expr, ...]
     scores: tuple[Expr, ...]
+    reads_samples: bool
 
 
 def make_scan(
@@ -165,6 +166,7 @@ def make_scan(
         gathered,
         tuple(stores),
         tuple(scores),
+        reads,
     )
 
 

@@ -1,12 +1,14 @@
 """What the rest of the package needs to know about an array library on one device."""
 
-from collections.abc import Callable, Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy
 
 Array: TypeAlias = Any
+Description: TypeAlias = tuple[Any, tuple[int, ...], tuple[int, ...]]  # dtype, shape and strides
 
 # Element types that the fused engines read in place, with their sizes in bytes.
 ELEMENT_SIZES = {
@@ -27,6 +29,7 @@ class Backend:
 
     engine = "portable"  # the fastest engine that can read this memory
     mutable = True
+    block_size = 2**22  # elements that the portable engine takes at a time
 
     def __init__(self, name: str, xp: Any, device: Any, *, has_float64: bool = True) -> None:
         self.name, self.xp, self.device = name, xp, device
@@ -63,6 +66,13 @@ class Backend:
     def widen(self, array: Array) -> Array:
         return self.xp.astype(array, self.float, copy=False)
 
+    def dense(self, array: Array) -> Array:
+        """`array` in C order with no gaps, as the fused engines need summaries to be."""
+        return array
+
+    def row(self, array: Array, index: int) -> Array:
+        return array[index, ...]
+
     def is_traced(self, *arrays: Array) -> bool:
         """Whether a compiler or transform is recording, so that values cannot be read."""
         return False
@@ -82,12 +92,12 @@ class Backend:
         return nullcontext()
 
     # The rest serves the fused engines.
-    def storage(self, array: Array) -> Storage:
-        strides = zip(array.shape, self._byte_strides(array), strict=True)
-        return Storage(self.dtype_name(array.dtype), tuple(s * (n > 1) for n, s in strides))
+    describe: Callable[[Array], Description] = operator.attrgetter("dtype", "shape", "strides")
 
-    def _byte_strides(self, array: Array) -> Sequence[int]:
-        return array.strides  # type: ignore[no-any-return]
+    def storage(self, description: Description) -> Storage:
+        dtype, shape, strides = description
+        moving = (stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
+        return Storage(self.dtype_name(dtype), tuple(moving))
 
     def allocator(self, shape: tuple[int, ...], dtype: Any) -> Callable[[], Array]:
         """A function that makes uninitialised C-ordered arrays."""

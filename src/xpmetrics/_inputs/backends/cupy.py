@@ -32,6 +32,10 @@ class CuPy(Backend):
     def to_numpy(self, array: Array) -> Array:
         return array.get()
 
+    def dense(self, array: Array) -> Array:
+        with self.quietly():
+            return cupy.ascontiguousarray(array)
+
     def quietly(self) -> Any:
         """CuPy does not warn, but it computes only on the current device."""
         return cupy.cuda.Device(self.device.id)

@@ -12,6 +12,7 @@ from xpmetrics._inputs.backends.base import FINGERPRINTS, Array, Backend
 
 class NumPy(Backend):
     engine = "cpu"
+    block_size = 2**15
     # `array.ctypes.data` takes half as long as a whole small call. The kernel reads the pointer
     # as the C macro PyArray_DATA does: it is the first field after the object header.
     address = staticmethod(id)
@@ -42,6 +43,9 @@ class NumPy(Backend):
     def widen(self, array: Array) -> Array:
         return numpy.asarray(array, self.float)
 
+    dense = staticmethod(numpy.ascontiguousarray)
+    row = staticmethod(operator.getitem)  # gives a numpy.float64 where `...` would not
+
     def allocator(self, shape: tuple[int, ...], dtype: Any) -> Callable[[], Array]:
         if dtype is self.float:
             return functools.partial(numpy.empty, shape)
@@ -51,4 +55,4 @@ class NumPy(Backend):
 _dtype_name = functools.lru_cache(maxsize=64)(lambda dtype: str(numpy.dtype(dtype).name))
 
 NUMPY = NumPy("NumPy", numpy, "cpu")
-FINGERPRINTS[numpy.ndarray] = operator.attrgetter("dtype", "shape", "strides")
+FINGERPRINTS[numpy.ndarray] = NUMPY.describe

@@ -1,7 +1,7 @@
 """PyTorch. Imported only once a tensor has been seen."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,7 +9,7 @@ import array_api_compat.torch as xp
 import numpy
 import torch
 
-from xpmetrics._inputs.backends.base import FINGERPRINTS, Array, Backend
+from xpmetrics._inputs.backends.base import FINGERPRINTS, Array, Backend, Description, Storage
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
@@ -25,6 +25,8 @@ class Torch(Backend):
     def __init__(self, device: torch.device) -> None:
         super().__init__("torch", xp, device, has_float64=device.type != "mps")
         self.on_host = device.type == "cpu"
+        if self.on_host:
+            self.block_size = 2**18
         if self.on_host or (device.type == "cuda" and torch.version.hip is None):
             self.engine = device.type
 
@@ -55,6 +57,8 @@ class Torch(Backend):
     def widen(self, array: Array) -> Array:
         return array.to(self.float)
 
+    dense = staticmethod(torch.Tensor.contiguous)
+
     def is_traced(self, *arrays: Array) -> bool:
         return (
             torch.compiler.is_compiling()
@@ -74,8 +78,11 @@ class Torch(Backend):
     def lasting(self) -> AbstractContextManager[Any]:
         return torch.inference_mode(False)
 
-    def _byte_strides(self, array: Array) -> Sequence[int]:
-        return [stride * array.itemsize for stride in array.stride()]
+    describe = staticmethod(lambda tensor: (tensor.dtype, tensor.shape, tensor.stride()))
+
+    def storage(self, description: Description) -> Storage:
+        dtype, shape, strides = description
+        return super().storage((dtype, shape, tuple(s * dtype.itemsize for s in strides)))
 
     def allocator(self, shape: tuple[int, ...], dtype: Any) -> Callable[[], Array]:
         return functools.partial(torch.empty, shape, dtype=dtype, device=self.device)

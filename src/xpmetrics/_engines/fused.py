@@ -1,0 +1,136 @@
+"""What the CPU and CUDA engines share: kernels that read raw memory, prepared once per layout."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from xpmetrics._engines.base import Engine, Known, Output
+from xpmetrics._inputs.backends import Array, Backend, Storage
+from xpmetrics._inputs.backends.base import ELEMENT_SIZES, Description
+from xpmetrics._inputs.batch import Batch
+from xpmetrics._inputs.frame import Frame
+from xpmetrics._plan.scan import Scan
+
+# Takes operands, stores, givens, then the codes and the state if any. Returns the scores.
+Launch = Callable[[Sequence[Array]], Array]
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # in bytes, for each operand and store
+    result_stride: int  # in results; 0 along samples
+
+
+class Task(NamedTuple):
+    """A scan over one layout of memory."""
+
+    scan: Scan
+    backend: Backend
+    frame: Frame
+    dtypes: tuple[str, ...]  # of the operands and stores
+    sample_axes: list[Axis]  # outermost first; empty where there is one sample
+    result_axes: list[Axis]
+    codes: Storage | None
+    output: Output
+    absorbs: bool
+
+    @property
+    def score_dtype(self) -> str:
+        return self.backend.dtype_name(self.output.dtype)
+
+    @property
+    def lead(self) -> int:
+        """The operand that takes most memory traffic, whose order the loops should follow."""
+        return _lead(self.dtypes, self.sample_axes + self.result_axes)
+
+
+class FusedEngine(Engine):
+    def __init__(self, name: str, prepare: Callable[[Task], Launch]) -> None:
+        self.name, self._prepare = name, prepare
+        self._launcher = functools.lru_cache(maxsize=1024)(self._make_launcher)
+
+    def launcher(self, scan: Scan, batch: Batch, known: Known, output: Output, absorbs: bool = False) -> Launch:
+        """A launch for these arrays, and for any others that lie in memory as they do."""
+        backend = batch.backend
+        operands = tuple([backend.describe(known[operand]) for operand in scan.operands])
+        codes = None if batch.codes is None else backend.describe(batch.codes)
+        return self._launcher(scan, backend, batch.frame, operands, codes, output, absorbs)
+
+    def run(self, scan: Scan, batch: Batch, known: Known, output: Output) -> tuple[Array, Sequence[Array]]:
+        stores = []
+        if scan.stores:
+            allocate = batch.backend.allocator((batch.frame.outputs, batch.frame.samples), output.dtype)
+            with batch.backend.quietly():
+                stores = [allocate() for _ in scan.stores]
+        launch = self.launcher(scan, batch, known, output)
+        return launch(_arrays(scan, batch, known, stores)), stores
+
+    def absorb(self, scan: Scan, batch: Batch, known: Known, output: Output, state: Array) -> tuple[Array, Array]:
+        launch = self.launcher(scan, batch, known, output, absorbs=True)
+        return launch([*_arrays(scan, batch, known, []), state]), state
+
+    def _make_launcher(
+        self,
+        scan: Scan,
+        backend: Backend,
+        frame: Frame,
+        operands: tuple[Description, ...],
+        codes: Description | None,
+        output: Output,
+        absorbs: bool,
+    ) -> Launch:
+        storages = [backend.storage(operand) for operand in operands]
+        if scan.stores:
+            dtype = backend.dtype_name(output.dtype)
+            strides = _dense(frame, frame.output_axes + frame.axes, ELEMENT_SIZES[dtype])
+            storages += [Storage(dtype, strides)] * len(scan.stores)
+        dtypes = tuple(storage.dtype for storage in storages)
+        result_strides = _dense(frame, frame.output_axes, 1)
+        axes = [
+            Axis(size, tuple([storage.strides[index] for storage in storages]), result_strides[index])
+            for index, size in enumerate(frame.shape)
+            if size > 1
+        ]
+        if len(axes) > 1 and storages:
+            lead = _lead(dtypes, axes)
+            axes.sort(key=lambda axis: -(abs(axis.strides[lead]) or math.inf))
+        samples = _joined([axis for axis in axes if not axis.result_stride])
+        results = _joined([axis for axis in axes if axis.result_stride])
+        storage = None if codes is None else backend.storage(codes)
+        return self._prepare(Task(scan, backend, frame, dtypes, samples, results, storage, output, absorbs))
+
+
+def _arrays(scan: Scan, batch: Batch, known: Known, stores: list[Array]) -> list[Array]:
+    arrays = [known[operand] for operand in scan.operands] + stores
+    if scan.givens:
+        arrays += [known[given] for given in scan.givens]
+    return arrays if batch.codes is None else [*arrays, batch.codes]
+
+
+def _dense(frame: Frame, order: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """The strides of a C-ordered array over the axes in `order`, and 0 for the others."""
+    strides = [0] * len(frame.shape)
+    for axis in reversed(order):
+        strides[axis], itemsize = itemsize, itemsize * frame.shape[axis]
+    return tuple(strides)
+
+
+def _lead(dtypes: Sequence[str], axes: Sequence[Axis]) -> int:
+    def traffic(index: int) -> int:
+        return ELEMENT_SIZES[dtypes[index]] * math.prod(a.size for a in axes if a.strides[index])
+
+    return max(range(len(dtypes)), key=traffic)
+
+
+def _joined(axes: list[Axis]) -> list[Axis]:
+    """Join neighbours that every array steps through as if they were one axis."""
+    joined = axes[:1]
+    for axis in axes[1:]:
+        outer = joined[-1]
+        spans = tuple([axis.size * stride for stride in axis.strides])
+        if outer.strides == spans and outer.result_stride == axis.size * axis.result_stride:
+            joined[-1] = axis._replace(size=outer.size * axis.size)
+        else:
+            joined.append(axis)
+    return joined

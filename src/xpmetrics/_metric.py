@@ -1,0 +1,133 @@
+"""The decorator that turns a formula into a public metric."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal, Protocol
+
+from xpmetrics._cache import remember
+from xpmetrics._catalogue import Definition, Direction, register
+from xpmetrics._inputs.batch import Members
+from xpmetrics._request import OPTIONS, Extras, Metrics, Request, parse
+from xpmetrics._scoring import score
+
+NanPolicy = Literal["propagate", "omit", "raise"]
+Axis = int | tuple[int, ...] | None
+
+
+class Metric(Protocol):
+    """A metric function, as a type checker sees it."""
+
+    __name__: str
+
+    def __call__(
+        self,
+        y_true: Any,
+        y_pred: Any,
+        *,
+        sample_weight: Any = None,
+        where: Any = None,
+        groups: Any = None,
+        axis: Axis = ...,
+        multioutput: Any = None,
+        nan_policy: NanPolicy = "propagate",
+        n_groups: int | None = None,
+        **parameters: Any,
+    ) -> Any: ...
+
+
+_COMMON = {"sample_weight": None, "where": None, "groups": None} | OPTIONS
+_PLAIN = frozenset({str, int, float, bool, type(None), type(OPTIONS["axis"])})
+_requests: dict[Hashable, Request] = {}
+
+
+def request_of(metrics: Metrics, options: Mapping[str, Any], single: bool) -> tuple[Request, Extras]:
+    """`parse`, skipped for metrics and options that were seen before and cannot change."""
+    listed = tuple(metrics) if type(metrics) is list else metrics
+    key = listed, single, *options.items(), *map(type, options.values())
+    try:
+        return _requests[key], ()
+    except (KeyError, TypeError):
+        pass
+    request, extras = parse(metrics, options, single=single)
+    names = listed if type(listed) is tuple else (listed,)
+    if all(isinstance(name, str) or inspect.isfunction(name) for name in names):
+        if not extras and _PLAIN.issuperset(map(type, options.values())):
+            remember(_requests, key, request)
+    return request, extras
+
+
+def metric(
+    *short_names: str,
+    best: float | None,
+    direction: Direction | None,
+    variance_weighted: bool = False,
+    series: tuple[str, ...] = (),
+    members: Members | None = None,
+    listed: bool = True,
+) -> Callable[[Callable[..., Any]], Metric]:
+    """Make a metric from a formula `(xp, y_true, y_pred, *, parameters)` over one column.
+
+    It gets weights, masks, axes, groups, streaming, gradients and the fused kernels.
+
+    Args:
+        short_names: More names for `evaluate`, beside the formula's own.
+        best: The score of a perfect prediction.
+        direction: Whether "lower", "higher" or "nearest" to `best` is better, or None.
+        variance_weighted: Whether `multioutput="variance_weighted"` has a meaning.
+        series: Parameters that are arrays, for `xp.naive_score`.
+        members: For a `y_pred` with a last axis of members: array code `(xp, y_true, y_pred)`
+            that gives a tuple of values per sample. The formula gets that tuple as `y_pred`.
+        listed: Whether its names find it and `list_metrics` shows it.
+
+    >>> @xm.metric(best=0.0, direction="lower")
+    ... def mean_cubed_error(xp, y_true, y_pred):
+    ...     return xp.mean(xp.abs(y_pred - y_true) ** 3)
+    >>> float(mean_cubed_error([1, 2], [1, 4]))
+    4.0
+    """
+    if direction not in ("lower", "higher", "nearest", None):
+        raise ValueError(f"direction must be 'lower', 'higher', 'nearest' or None, got {direction!r}")
+    if direction == "nearest" and best is None:
+        raise ValueError("direction='nearest' needs a best value")
+
+    def decorate(formula: Callable[..., Any]) -> Metric:
+        definition = Definition(formula, short_names, best, direction, variance_weighted, series, members)
+        default: list[Request] = []
+
+        def function(
+            y_true: Any,
+            y_pred: Any,
+            *,
+            sample_weight: Any = None,
+            where: Any = None,
+            groups: Any = None,
+            **options: Any,
+        ) -> Any:
+            if default and not options:
+                return score(default[0], y_true, y_pred, sample_weight, where, groups, ())
+            request, extras = request_of(function, options, True)
+            if not options:
+                default.append(request)
+            return score(request, y_true, y_pred, sample_weight, where, groups, extras)
+
+        functools.update_wrapper(function, formula, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
+        vars(function).update(definition=definition, __signature__=_signature(definition))
+        if listed:
+            register(function)
+            _requests.clear()  # a name may now mean another metric
+        return function
+
+    return decorate
+
+
+def _signature(definition: Definition) -> inspect.Signature:
+    parameter = inspect.Parameter
+    for name, own in definition.parameters.items():
+        if name in _COMMON or own.kind in (own.VAR_POSITIONAL, own.VAR_KEYWORD):
+            raise TypeError(f"{definition.name} cannot take {own}: name only the formula's own parameters")
+    return inspect.Signature(
+        [parameter(name, parameter.POSITIONAL_OR_KEYWORD) for name in ("y_true", "y_pred")]
+        + [own.replace(kind=parameter.KEYWORD_ONLY) for own in definition.parameters.values()]
+        + [parameter(name, parameter.KEYWORD_ONLY, default=value) for name, value in _COMMON.items()]
+    )

@@ -1,0 +1,240 @@
+"""What a caller asks for, apart from the data: metrics, their parameters and the options."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy
+
+from xpmetrics._catalogue import definition_of, resolve
+from xpmetrics._inputs.batch import member_column
+from xpmetrics._inputs.frame import SKLEARN_AXIS, checked_axis
+from xpmetrics._plan.graph import (
+    STEPS,
+    WEIGHT,
+    Expr,
+    FormulaError,
+    as_number,
+    walk,
+    where,
+)
+from xpmetrics._plan.namespace import NaiveScore, Namespace, Series
+from xpmetrics._plan.plan import (
+    MASK,
+    SAMPLE_WEIGHT,
+    Y_PRED,
+    Y_TRUE,
+    Plan,
+    make_plan,
+    make_sampling,
+    passes_before,
+    passes_on_nan,
+)
+from xpmetrics._plan.scan import Sampling
+
+MetricLike: TypeAlias = str | Callable[..., Any]
+Metrics: TypeAlias = MetricLike | Iterable[MetricLike] | Mapping[str, MetricLike]
+# Array parameters, in the order of their `Series` positions. They stay out of every cache.
+Extras: TypeAlias = tuple[Any, ...]
+
+# EVS is blind to a constant offset, so it is never shown without the bias.
+DEFAULT_METRICS = ("evs", "r2", "mae", "mse", "rmse", "bias")
+OPTIONS = {"axis": SKLEARN_AXIS, "multioutput": None, "nan_policy": "propagate", "n_groups": None}
+_AVERAGES = ("uniform_average", "raw_values", "variance_weighted")
+
+
+class Ask(NamedTuple):
+    key: str
+    function: Callable[..., Any]
+    parameters: tuple[tuple[str, Any], ...]
+
+
+class Spec(NamedTuple):
+    asks: tuple[Ask, ...]
+    axis: Any
+    multioutput: str | Series  # a Series stands for weights
+    nan_policy: str
+    n_groups: int | None
+    single: bool  # the result is one array, not a mapping
+    wide: bool = False  # the result keeps the widest float, since more arithmetic follows
+
+
+class Request:
+    """The traced formulas of a spec. `request_for` shares one object among equal specs."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.keys = tuple(ask.key for ask in spec.asks)
+        self.members = _members(spec.asks)
+        self.data: dict[Expr, None] = {}  # the columns in which a NaN is a missing value
+        self.forbidden: list[tuple[Expr, str]] = []
+        self.scores = tuple(map(self._trace, spec.asks))
+        weighs = spec.multioutput == "variance_weighted"
+        self.outputs = (*self.scores, Namespace().var(Y_TRUE)) if weighs else self.scores
+        parts = walk(self.outputs)
+        self.naive_scores = [e for e in parts if isinstance(e.detail, NaiveScore)]
+        self.is_ordered = any(e.op == "previous" for e in parts)
+        self._plans: dict[tuple[bool, bool], Plan] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return request_for, (self.spec,)
+
+    def replace(self, **changes: Any) -> "Request":
+        return request_for(self.spec._replace(**changes))
+
+    def naive_request(self, metric: Callable[..., Any], axis: int) -> "Request":
+        asks = (Ask(metric.__name__, metric, ()),)
+        return request_for(Spec(asks, axis, "raw_values", self.spec.nan_policy, None, True, True))
+
+    def sampling(self, columns: Mapping[Expr, Any]) -> Sampling:
+        return make_sampling(
+            list(self.data),
+            weighted=SAMPLE_WEIGHT in columns,
+            masked=MASK in columns,
+            omit=self.spec.nan_policy == "omit",
+        )
+
+    def plan(self, columns: Mapping[Expr, Any]) -> Plan:
+        key = SAMPLE_WEIGHT in columns, MASK in columns
+        if key not in self._plans:
+            self._plans[key] = make_plan(self.outputs, self.sampling(columns))
+        return self._plans[key]
+
+    def _trace(self, ask: Ask) -> Expr:
+        """Run a formula, and make its score NaN wherever the contract says so."""
+        xp, definition = Namespace(), definition_of(ask.function)
+        members = definition.members
+        predicted = _member_columns(members) if members else (Y_PRED,)
+        score = definition.formula(xp, Y_TRUE, predicted if members else Y_PRED, **dict(ask.parameters))
+        if score is None or as_number(score).per_sample:
+            raise FormulaError(f"{definition.name} must return one value: end it with a reduction")
+        score = as_number(score)
+        self.data |= dict.fromkeys((Y_TRUE, *predicted))
+        self.forbidden += [(fault, f"{definition.name}: {why}") for fault, why in xp.forbidden]
+
+        faults = [fault for fault, _ in xp.forbidden]
+        if not all(passes_on_nan(score, column) for column in (Y_TRUE, *predicted)):
+            faults.append(any_nan((Y_TRUE, *predicted)))
+        valid = (WEIGHT > 0) & (WEIGHT < math.inf)  # noqa: SIM300
+        for fault in faults:
+            valid &= ~fault
+        return where(valid, score, math.nan)
+
+
+request_for = functools.lru_cache(maxsize=512)(Request)
+
+
+def any_nan(columns: Iterable[Expr]) -> Expr:
+    xp = Namespace()
+    return xp.any(functools.reduce(operator.or_, map(xp.isnan, columns)))
+
+
+def is_mergeable(score: Expr) -> bool:
+    """Whether one pass gives `score`, so that batches merge in constant memory."""
+    depth = passes_before([score])
+    return depth[score] <= 1 and not any(e.op in STEPS for e in depth)
+
+
+def parse(
+    metrics: Metrics, options: Mapping[str, Any], *, single: bool = False
+) -> tuple[Request, Extras]:
+    """Check the metrics and options of a call. Keywords beyond `OPTIONS` go to the metrics."""
+    extras: list[Any] = []
+
+    def frozen(value: Any, is_array: bool) -> Any:
+        if is_array and value is not None:
+            extras.append(value)
+            return Series(len(extras) - 1)
+        if getattr(value, "shape", None) == ():
+            return value.item()
+        return tuple(value) if isinstance(value, list) else value
+
+    axis, multioutput, nan_policy, n_groups = ((OPTIONS | options)[name] for name in OPTIONS)
+    shared = {name: value for name, value in options.items() if name not in OPTIONS}
+    unclaimed = set(shared)
+    asks = []
+    for key, metric in _keyed(metrics):
+        function, own = resolve(metric)
+        definition = definition_of(function)
+        own = {name: shared[name] for name in shared if name in definition.parameters} | own
+        unclaimed -= definition.parameters.keys()
+        _check_parameters(function, own)
+        parameters = ((name, frozen(own[name], name in definition.series)) for name in sorted(own))
+        asks.append(Ask(key, function, tuple(parameters)))
+    if unclaimed:
+        called = f"{asks[0].function.__name__}()" if single else "the metrics asked for"
+        raise TypeError(f"{called} got an unexpected keyword argument {min(unclaimed)!r}")
+
+    if nan_policy not in ("propagate", "omit", "raise"):
+        raise ValueError(f"nan_policy must be 'propagate', 'omit' or 'raise', got {nan_policy!r}")
+    if n_groups is not None:
+        n_groups = _checked_group_count(n_groups)
+    if multioutput is None:
+        multioutput = "uniform_average" if axis is SKLEARN_AXIS else "raw_values"
+    elif isinstance(multioutput, str):
+        _check_average(multioutput, asks)
+    else:
+        multioutput = frozen(multioutput, is_array=True)
+    spec = Spec(tuple(asks), checked_axis(axis), multioutput, nan_policy, n_groups, single)
+    return request_for(spec), tuple(extras)
+
+
+def _keyed(metrics: Metrics) -> list[tuple[str, MetricLike]]:
+    if isinstance(metrics, Mapping):
+        keyed = list(metrics.items())
+    else:
+        many = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
+        keyed = [(m if isinstance(m, str) else resolve(m)[0].__name__, m) for m in many]
+    keys = [key for key, _ in keyed]
+    if not keys:
+        raise ValueError("metrics is empty; name at least one")
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"metrics {keys} repeat a name; pass a dict that gives each its own key")
+    return keyed
+
+
+def _check_parameters(function: Callable[..., Any], given: Mapping[str, Any]) -> None:
+    known = definition_of(function).parameters
+    for name in given.keys() - known.keys():
+        if name in OPTIONS or name in ("sample_weight", "where", "groups"):
+            raise TypeError(f"{name} applies to all metrics of a call; pass it there, not in a partial")
+        raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}")
+    for name, parameter in known.items():
+        if parameter.default is parameter.empty and name not in given:
+            raise TypeError(f"{function.__name__}() needs the keyword argument {name!r}")
+
+
+def _check_average(multioutput: str, asks: Sequence[Ask]) -> None:
+    if multioutput not in _AVERAGES:
+        raise ValueError(f"multioutput must be one of {_AVERAGES} or weights, got {multioutput!r}")
+    for ask in asks:
+        if multioutput == "variance_weighted" and not definition_of(ask.function).variance_weighted:
+            raise ValueError(
+                f"multioutput='variance_weighted' has no meaning for {ask.function.__name__}; "
+                "use 'uniform_average', 'raw_values' or weights"
+            )
+
+
+def _checked_group_count(n_groups: Any) -> int:
+    if isinstance(n_groups, bool) or not hasattr(n_groups, "__index__") or n_groups < 1:
+        raise ValueError(f"n_groups must be a positive integer, got {n_groups!r}")
+    return operator.index(n_groups)
+
+
+def _members(asks: Sequence[Ask]) -> tuple[Any, ...]:
+    kinds = {definition_of(ask.function).members: ask.key for ask in asks}
+    if None in kinds and len(kinds) > 1:
+        plain = kinds.pop(None)
+        raise ValueError(
+            f"{kinds.popitem()[1]} needs a y_pred with a last axis of members and {plain} one "
+            "without; score them in separate calls"
+        )
+    return tuple(members for members in kinds if members)
+
+
+def _member_columns(members: Any) -> tuple[Expr, ...]:
+    """Try `members` on one sample with two members, to learn how many values it gives."""
+    count = len(members(numpy, numpy.zeros(1), numpy.zeros((1, 2))))
+    return tuple(member_column(members, index) for index in range(count))
