@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from xpmetrics._engines import use_engine
 from xpmetrics._engines.order import run_steps
 from xpmetrics._inputs.backends import NUMPY, backend_of
 from xpmetrics._plan.graph import constant, node, variable
@@ -29,16 +30,25 @@ QUANTILES = [step for level in LEVELS for step in quantile(level)]
 STEPS = [*QUANTILES, RANK, PREVIOUS, MEAN_DIFFERENCE, *PAIRS]
 
 
+@pytest.fixture(params=["auto", "portable"])
+def engine(request):
+    with use_engine(request.param):
+        yield
+
+
 # array-api-strict cannot argsort on its device without int64, so JAX stands in for that one.
-@pytest.fixture(params=["numpy", "torch", "jax", "device1", "device2", "no_float64"])
+@pytest.fixture(
+    params=["numpy", "numpy portable", "torch", "torch portable", "jax", "device2", "no_float64"]
+)
 def library(request):
-    if request.param == "numpy":
-        return NUMPY
-    if request.param in ("torch", "jax"):
-        module = pytest.importorskip({"jax": "jax.numpy"}.get(request.param, request.param))
-        return backend_of(module.zeros(1))
-    strict = pytest.importorskip("array_api_strict")
-    return backend_of(strict.zeros(1, device=strict.Device(request.param)))
+    name, _, engine = request.param.partition(" ")
+    if name in ("numpy", "torch", "jax"):
+        array = pytest.importorskip({"jax": "jax.numpy"}.get(name, name)).zeros(1)
+    else:
+        strict = pytest.importorskip("array_api_strict")
+        array = strict.zeros(1, device=strict.Device(name))
+    with use_engine(engine or "auto"):
+        yield backend_of(array)
 
 
 def run(library, steps, x, y=None, weights=None, groups=None, level=None):
@@ -46,7 +56,9 @@ def run(library, steps, x, y=None, weights=None, groups=None, level=None):
 
     def call(x, y, level, weights, codes):
         grouping = groups and (codes, groups[1])
-        return run_steps(library, steps, {X: x, Y: y, LEVEL: level}, weights, grouping, ())
+        values = {key: a for key, a in {X: x, Y: y, LEVEL: level}.items() if a is not None}
+        with library.quietly():
+            return run_steps(library, steps, values, weights, grouping, ())
 
     if library.name == "JAX":  # one program compiles much sooner than its operations one by one
         call = pytest.importorskip("jax").jit(call)
@@ -139,7 +151,7 @@ def test_every_step_matches_brute_force(library, weighted, grouped):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 32, 33])
-def test_sizes_at_the_edges_of_blocks(size):
+def test_sizes_at_the_edges_of_blocks(engine, size):
     rng = np.random.default_rng(size)
     x, y, weights = tied(rng, (2, size)), tied(rng, (2, size)), rng.integers(1, 4, (2, size))
     for w, groups in itertools.product((None, weights), (None, (rng.integers(0, 2, size), 2))):
@@ -213,13 +225,15 @@ def test_a_spoiled_row_harms_no_other(library, groups):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("kind", ["smooth", "tied", "crowded"])
+@pytest.mark.parametrize("kind", ["smooth", "tied", "close", "crowded"])
 def test_long_columns_match_scipy(kind, dtype):
     rng = np.random.default_rng(5)
-    x, y = rng.normal(size=(2, 2, 70_001))
+    x, y = rng.normal(size=(2, 2, 140_001))
     if kind == "tied":
         x, y = np.round(3 * x), np.round(x + y)
-    if kind == "crowded":  # neighbours differ in their last bits only, over a wide range
+    if kind == "close":  # a few samples share all but their last bits
+        x = np.round(x, 4) * (1 + rng.integers(0, 3, x.shape) * float(np.finfo(dtype).eps))
+    if kind == "crowded":  # most do, although the range is wide
         x = np.sign(y) * (1 + rng.integers(0, 5000, x.shape) * float(np.finfo(dtype).eps))
     x, y, weights = x.astype(dtype), y.astype(dtype), rng.integers(0, 3, x.shape)
     steps = [*quantile(0.3), RANK, *PAIRS[:3]]
@@ -235,6 +249,37 @@ def test_long_columns_match_scipy(kind, dtype):
             assert tau == pytest.approx(stats.kendalltau(a, b).statistic, abs=1e-13)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_threads_share_the_sorting(monkeypatch, rows, threads):
+    monkeypatch.setenv("XPMETRICS_NUM_THREADS", str(threads))
+    size = 300_001
+    x = np.random.default_rng(9).permuted(np.tile(np.arange(size, dtype=float), (rows, 1)), axis=1)
+    rank, spread = run(NUMPY, [RANK, MEAN_DIFFERENCE], x)
+    np.testing.assert_array_equal(rank, x + 0.5)
+    np.testing.assert_allclose(spread, (size**2 - 1) / (3 * size), rtol=1e-14)
+
+
+def test_a_misleading_estimate_does_not_move_a_long_weighted_quantile():
+    rng = np.random.default_rng(10)
+    x, weights = rng.normal(size=(4, 2**17)), rng.integers(0, 3, (4, 2**17))
+    x[0, ::4] += 100
+    weights[1, ::4] = 0
+    weights[2, 1] = 10**6
+    x[3, :50_000], x[weights == 0] = np.inf, np.nan
+    with use_engine("portable"):
+        expected = run(NUMPY, QUANTILES, x, weights=weights)
+    np.testing.assert_array_equal(run(NUMPY, QUANTILES, x, weights=weights), expected)
+
+
+def test_long_sums_of_weights_do_not_drift(engine):
+    size = 200_000
+    x = np.random.default_rng(11).permutation(size)[None, :]
+    rank, surplus = run(NUMPY, [RANK, PAIRS[0]], x, -x, np.full(x.shape, 0.1))
+    np.testing.assert_allclose(rank, (x + 0.5) * 0.1, rtol=1e-14)
+    np.testing.assert_allclose(surplus, -0.01 * size * (size - 1) / 2, rtol=1e-14)
+
+
 def test_many_groups():
     rng, n_groups = np.random.default_rng(6), 100_000
     x, codes = rng.normal(size=(1, 3 * n_groups)), rng.permutation(3 * n_groups) // 3
@@ -244,7 +289,7 @@ def test_many_groups():
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_inputs_are_only_read_whatever_their_strides(weighted):
+def test_inputs_are_only_read_whatever_their_strides(engine, weighted):
     rng = np.random.default_rng(7)
     x, y = rng.normal(size=(60, 2)).T[:, ::-2], np.broadcast_to(rng.normal(size=30), (2, 30))
     weights = np.broadcast_to(rng.integers(0, 3, 30), x.shape) if weighted else None

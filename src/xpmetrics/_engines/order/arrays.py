@@ -38,6 +38,8 @@ def argsort(backend: Backend, keys: Array, *, stable: bool = True) -> Array:
 
 
 def take(backend: Backend, values: Array, places: Array) -> Array:
+    if backend.name == "NumPy" and len(places) == 1:  # several times faster
+        return values.take(places[0], axis=-1)
     if backend.name == "torch":  # compat spends three more kernels on negative indices
         rows = max(len(values), len(places))
         return values.expand(rows, -1).gather(-1, places.expand(rows, -1))

@@ -1,7 +1,7 @@
 """The steps in array API code: shapes are static and no value is read on the host."""
 
-import functools
 import math
+from typing import Self
 
 from xpmetrics._engines.order.arrays import (
     argsort,
@@ -12,6 +12,7 @@ from xpmetrics._engines.order.arrays import (
     take,
     unsort,
 )
+from xpmetrics._engines.order.cached import cached
 from xpmetrics._engines.order.segments import Groups, Segments, running_sum
 from xpmetrics._inputs.backends import Array, Backend
 
@@ -30,40 +31,53 @@ def quantile_places(level: float, count: int) -> tuple[int, int]:
 class Column:
     """One term, sorted at most once. Deleted samples become NaN, and so come last in a group."""
 
-    def __init__(self, segments: Segments, values: Array, weights: Array | None) -> None:
+    disposable = False  # whether the values may be reordered where they are
+
+    def __init__(
+        self, segments: Segments, values: Array, weights: Array | None, *, refining: bool = False
+    ) -> None:
         self.segments, self.backend, self.xp = segments, segments.backend, segments.backend.xp
-        self._values, self._weights = values, weights
+        self._values, self._weights, self._refining = values, weights, refining
         self._plain = weights is None and not isinstance(segments, Groups)
 
-    @functools.cached_property
+    def _kept(self) -> Array:
+        return self.xp.astype(self._weights, self.xp.bool)
+
+    @cached
     def keys(self) -> Array:
         keys = as_float(self.backend, self._values)
-        return keys if self._weights is None else self.xp.where(self._weights != 0, keys, math.nan)
+        return keys if self._weights is None else self.xp.where(self._kept(), keys, math.nan)
 
-    @functools.cached_property
+    @cached
     def order(self) -> Array:
-        return self.segments.argsort(self.keys)
+        return self.segments.argsort(self.keys, refining=self._refining)
 
-    @functools.cached_property
+    # What follows is in that order.
+    @cached
     def values(self) -> Array:
         if self._plain and "order" not in vars(self):
             return self.xp.sort(self.keys, axis=-1, stable=False)
         return take(self.backend, self.keys, self.order)
 
-    @functools.cached_property
+    @cached
+    def begins(self) -> Array:
+        """Where a run of equal values begins."""
+        return self.segments.changes(take(self.backend, self.keys, self.order))
+
+    @cached
     def weights(self) -> Array:
         if self._weights is None:
             return self.xp.ones_like(self.segments.places, dtype=self.backend.float)
-        return take(self.backend, self._weights, self.order)
+        return self.backend.widen(take(self.backend, self._weights, self.order))
 
-    @functools.cached_property
+    @cached
     def through(self) -> Array:
         """The weight of each sorted sample and of those before it in its group."""
         if self._weights is None:
             return self.backend.widen(self.segments.depths + 1)
         return self.segments.sum_through(self.weights)
 
-    @functools.cached_property
+    @cached
     def before(self) -> Array:
         """The same without the sample itself."""
         if self._weights is None:
@@ -102,13 +116,9 @@ class Column:
         return take(self.backend, values, places)
 
     def rank(self) -> Array:
-        order = self.order  # before the values, which would otherwise be sorted on their own
-        begins = self.segments.changes(self.values)
-        ends = (
-            self._at_run(self.before, begins, "left"),
-            self._at_run(self.through, begins, "right"),
-        )
-        return self.backend.detach(unsort(self.backend, (ends[0] + ends[1]) * 0.5, order))
+        below = self._at_run(self.before, self.begins, "left")
+        ranks = (below + self._at_run(self.through, self.begins, "right")) * 0.5
+        return self.backend.detach(unsort(self.backend, ranks, self.order))
 
     def _at_run(self, values: Array, begins: Array, side: str) -> Array:
         """For each sample, the value at one end of its run."""
@@ -127,28 +137,30 @@ class Column:
         spanning = (self.before / total) * (segments.sum_onward(self.weights) / total)
         return 2 * segments.total(gaps * spanning)
 
-    def pairs(self, second: "Column") -> tuple[Array, ...]:
+    def pairs(self, second: Self) -> tuple[Array, ...]:
         """The fields of `Pairs`, by Knight's method: sort by both columns and count inversions."""
-        backend, xp, segments = self.backend, self.xp, self.segments
-        first = Column(segments, self._values, self._weights)
-        moves = segments.argsort(take(backend, first.keys, second.order), refining=True)
-        first.order = take(backend, second.order, moves)
-        runs_first, runs_second = segments.changes(first.values), segments.changes(second.values)
-        numbers = xp.cumulative_sum(xp.astype(runs_second, moves.dtype), axis=-1)
-        numbers = take(backend, numbers, moves)
-        untied_first, untied_second = first._untied(runs_first), second._untied(runs_second)
-        untied_either = first._untied(runs_first | changes(backend, numbers))
-        discordant = segments.total(_inversions(backend, numbers, first.weights))
-        surplus = untied_first - untied_either + untied_second - 2 * discordant
-        distinct = first._distinct(runs_first), second._distinct(runs_second)
-        return tuple(map(backend.detach, (surplus, untied_first, untied_second, *distinct)))
+        backend, xp = self.backend, self.xp
+        values = take(backend, as_float(backend, self._values), second.order)
+        weights = None if self._weights is None else second.weights
+        first = type(self)(self.segments, values, weights, refining=True)
+        runs = xp.cumulative_sum(xp.astype(second.begins, second.order.dtype), axis=-1)
+        runs = take(backend, runs, first.order)
+        untied = first._untied(first.begins), second._untied(second.begins)
+        untied_either = first._untied(first.begins | changes(backend, runs))
+        surplus = untied[0] - untied_either + untied[1] - 2 * first._inversions(runs)
+        return tuple(map(backend.detach, (surplus, *untied, first._distinct(), second._distinct())))
 
     def _untied(self, begins: Array) -> Array:
         """The weight of the pairs whose samples lie in different runs."""
         return self.segments.total(self.weights * self._at_run(self.before, begins, "left"))
 
-    def _distinct(self, begins: Array) -> Array:
-        return self.segments.count(begins & (self.weights != 0))
+    def _distinct(self) -> Array:
+        counted = self.begins if self._weights is None else self.begins & (self.weights != 0)
+        return self.segments.count(counted)
+
+    def _inversions(self, numbers: Array) -> Array:
+        """The weight of the pairs whose `numbers` fall."""
+        return self.segments.total(_merge_inversions(self.backend, numbers, self.weights))
 
     def previous(self) -> Array:
         backend, xp, segments = self.backend, self.xp, self.segments
@@ -157,7 +169,7 @@ class Column:
             return shifted(backend, values, math.nan)
         codes = segments.codes if isinstance(segments, Groups) else xp.zeros_like(segments.places)
         if self._weights is not None:
-            codes = xp.where(self._weights != 0, codes, -1)
+            codes = xp.where(self._kept(), codes, -1)
         order = argsort(backend, codes)
         firsts = changes(backend, take(backend, codes, order))
         order = xp.broadcast_to(order, values.shape)
@@ -165,7 +177,7 @@ class Column:
         return unsort(backend, earlier, order)
 
 
-def _inversions(backend: Backend, numbers: Array, weights: Array) -> Array:
+def _merge_inversions(backend: Backend, numbers: Array, weights: Array) -> Array:
     """The weight of the pairs that are out of order, counted while merging runs of 1, 2, 4...
 
     The numbers rise from group to group, so none leaves its group's places.

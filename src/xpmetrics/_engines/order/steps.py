@@ -1,0 +1,87 @@
+"""Hands each step to the column of its term, so that steps share their sorting."""
+
+import functools
+from collections.abc import Container, Mapping, Sequence
+
+from xpmetrics._engines.choice import choose_engine
+from xpmetrics._engines.order.portable import Column
+from xpmetrics._engines.order.segments import Groups, Segments
+from xpmetrics._inputs.backends import NUMPY, Array, Backend
+from xpmetrics._plan.graph import Expr
+from xpmetrics._plan.namespace import Pairs
+
+_PARTS = {None: 0, "low": 0, "high": 1} | {name: i for i, name in enumerate(Pairs._fields)}
+_BLIND_TO_ORDER = ("quantile", "mean_difference")
+
+
+def run_steps(
+    backend: Backend,
+    steps: Sequence[Expr],
+    values: Mapping[Expr, Array],
+    weights: Array | None,
+    groups: tuple[Array, int] | None,
+    disposable: Container[Expr],
+) -> list[Array]:
+    """One result per step: (outputs, samples) or, for a summary, (groups, outputs).
+
+    Terms and `weights` are (outputs, samples). Only `disposable` terms may be overwritten. A
+    sample with no weight or a stray code is deleted. Where a kept sample or a weight is invalid,
+    or a group is empty, the result is arbitrary. Call this within `backend.quietly()`.
+    """
+    arrays = [*values.values()] if weights is None else [*values.values(), weights]
+    on_host = choose_engine(backend, arrays).name == "cpu" and not backend.needs_gradient(*arrays)
+    if on_host and backend is not NUMPY:
+        view = backend.to_numpy
+        values = {term: view(array) for term, array in values.items()}
+        weights = None if weights is None else view(weights)
+        groups = groups and (view(groups[0]), groups[1])
+        with NUMPY.quietly():
+            found = _run(NUMPY, steps, values, weights, groups, disposable, on_host)
+        return [backend.xp.from_numpy(result) for result in found]
+    return _run(backend, steps, values, weights, groups, disposable, on_host)
+
+
+def _run(
+    backend: Backend,
+    steps: Sequence[Expr],
+    values: Mapping[Expr, Array],
+    weights: Array | None,
+    groups: tuple[Array, int] | None,
+    disposable: Container[Expr],
+    on_host: bool,
+) -> list[Array]:
+    size = values[steps[0].args[0]].shape[1]
+    segments = Segments(backend, size) if groups is None else Groups(backend, *groups)
+    kind = _host_column() if on_host and groups is None else Column
+    columns: dict[Expr, Column] = {}
+    for step in steps:
+        for term in step.args:
+            if term.per_sample:
+                if term not in columns:
+                    columns[term] = kind(segments, values[term], weights)
+                    columns[term].disposable = term in disposable
+                columns[term].disposable &= step.op in _BLIND_TO_ORDER
+
+    done: dict[tuple[str, int, int], Sequence[Array]] = {}
+    results = []
+    for step in steps:
+        term, other = step.args[0], step.args[-1]
+        if (key := (step.op, id(term), id(other))) not in done:
+            column = columns[term]
+            if step.op == "quantile":
+                level = other.detail if other.op == "constant" else values[other].T
+                done[key] = column.quantile(level)
+            elif step.op == "pairs":
+                done[key] = column.pairs(columns[other])
+            else:
+                done[key] = (getattr(column, step.op)(),)
+        result = done[key][_PARTS[step.detail]]
+        results.append(result if step.per_sample else backend.widen(result).T)
+    return results
+
+
+@functools.cache
+def _host_column() -> type[Column]:
+    from xpmetrics._engines.order.host import HostColumn  # needs llvmlite
+
+    return HostColumn
