@@ -6,18 +6,24 @@ from xpmetrics._evaluate import engine_for, evaluate
 from xpmetrics._listing import MetricInfo, list_metrics
 from xpmetrics._metric import metric
 from xpmetrics._metrics import *  # noqa: F403
+from xpmetrics._permetrics import RegressionMetric
 from xpmetrics._plan.graph import FormulaError
+from xpmetrics._scorer import scorer
 from xpmetrics._scores import Scores
+from xpmetrics._streaming.accumulator import Accumulator
 
 __version__ = "0.1.0"
 __all__ = [
+    "Accumulator",
     "FormulaError",
     "MetricInfo",
+    "RegressionMetric",
     "Scores",
     "engine_for",
     "evaluate",
     "list_metrics",
     "metric",
+    "scorer",
     "use_engine",
 ]
 __all__ += _metrics.__all__

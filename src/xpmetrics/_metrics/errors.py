@@ -139,14 +139,21 @@ def mean_pinball_loss(xp: Namespace, y_true: Expr, y_pred: Expr, *, alpha: float
 def minkowski_distance(xp: Namespace, y_true: Expr, y_pred: Expr, *, p: float) -> Expr:
     """The p-norm of the errors: `sum(abs(y_pred - y_true)**p)**(1 / p)`, for `p` from 1 to inf.
 
-    It is a sum, so it grows with the weights. The sum of powers must fit in a float.
+    It is a sum, so it grows with the weights. A finite `p` above 2 takes a second pass, because
+    the powers are taken relative to the largest error so that they stay within a float's range.
 
     >>> print(xm.minkowski_distance([1, 2, 3, 6], [2, 2, 2, 8], p=3).round(4))
     2.1544
     """
     p = check_number("p", p, lambda p: p >= 1, "of at least 1")
     size = xp.abs(y_pred - y_true)
-    return xp.max(size) if p == xp.inf else xp.sum(size**p) ** (1 / p)
+    if p <= 2:
+        return xp.sum(size**p) ** (1 / p)
+    largest = xp.max(size)
+    if p == xp.inf:
+        return largest
+    unit = xp.where((largest > 0) & xp.isfinite(largest), largest, 1)
+    return xp.sum((size / unit) ** p) ** (1 / p) * unit
 
 
 @metric(best=0.0, direction="lower")

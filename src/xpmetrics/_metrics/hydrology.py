@@ -56,8 +56,10 @@ def kling_gupta_efficiency(
     spreads = xp.std(y_pred) / xp.std(y_true)
     if version == 2012:
         spreads /= means
-    correlation = terms.pearson(xp, y_true, y_pred)
-    return 1 - xp.sqrt((correlation - 1) ** 2 + (means - 1) ** 2 + (spreads - 1) ** 2)
+    ratios = terms.pearson(xp, y_true, y_pred), means, spreads
+    unit = xp.maximum(xp.maximum(xp.abs(means), xp.abs(spreads)), 1)  # keeps the squares finite
+    first, second, third = (xp.square((ratio - 1) / unit) for ratio in ratios)
+    return 1 - xp.sqrt(first + second + third) * unit
 
 
 @metric(best=1.0, direction="higher")

@@ -1,6 +1,6 @@
 """Pieces that several formulas are made of. Spelled alike, they are computed once per plan."""
 
-from xpmetrics._metrics.parameters import check_flag, check_integer, check_number
+from xpmetrics._metrics.parameters import check_choice, check_integer, check_number
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.namespace import Namespace
 
@@ -29,7 +29,8 @@ def value_range(xp: Namespace, x: Expr) -> Expr:
 
 def skill(xp: Namespace, loss: Expr, null_loss: Expr, force_finite: bool = True) -> Expr:
     """`1 - loss / null_loss`, with scikit-learn's rule for a constant target."""
-    if check_flag("force_finite", force_finite):
+    check_choice("force_finite", force_finite, True, False)
+    if force_finite:
         constant = null_loss == 0
         ratio = xp.where(constant, xp.sign(loss), loss / xp.where(constant, 1, null_loss))
     else:
