@@ -211,13 +211,13 @@ def csi(c, threshold):
     return hits / (hits + c.sum(observed & ~predicted) + c.sum(~observed & predicted))
 
 
-def entropy(c, y, p):
-    return c.sum(each(y_log_ratio, y / c.sum(y), p / c.sum(p)))
+def kullback_leibler(c):
+    return c.sum(each(y_log_ratio, c.y / c.sum(c.y), c.p / c.sum(c.p)))
 
 
 def jensen_shannon(c):
-    mixture = c.y / c.sum(c.y) + c.p / c.sum(c.p)
-    return (entropy(c, c.y, mixture) + entropy(c, c.p, mixture)) / 2
+    y, p = c.y / c.sum(c.y), c.p / c.sum(c.p)
+    return c.sum(each(y_log_ratio, y, (y + p) / 2) + each(y_log_ratio, p, (y + p) / 2)) / 2
 
 
 def crps(c):
@@ -473,7 +473,7 @@ REFERENCES = [
     score("residual_gini_index", residual_gini, permetrics("RGINI")),
     score("critical_success_index", csi, torchmetrics("critical_success_index", threshold=1.25),
           parameters={"threshold": 1.25}, smooth=False),
-    error("kl_divergence", lambda c: entropy(c, c.y, c.p),
+    error("kl_divergence", kullback_leibler,
           scipy("stats", lambda m, y, p: m.entropy(y, p)), positive=True),
     error("jensen_shannon_divergence", jensen_shannon,
           scipy("spatial.distance", lambda m, y, p: m.jensenshannon(y, p) ** 2), positive=True),

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from numpy import ndarray
+import numpy
 
 from xpmetrics import _metrics as catalogue
 from xpmetrics._catalogue import definition_of
@@ -114,6 +114,11 @@ class _Code:
         )
 
 
+def _are_host_vectors(y_true: Any, y_pred: Any) -> bool:
+    plain = type(y_true) is numpy.ndarray is type(y_pred)
+    return plain and y_true.ndim == 1 and y_true.shape == y_pred.shape
+
+
 def _score(
     source: Callable[..., Any] | _Own, support: _Support, factor: float = 1, **parameters: Any
 ) -> Method:
@@ -124,7 +129,7 @@ def _score(
     ) -> Any:
         y_true, y_pred = self._data(y_true, y_pred)
         metric, parameters, settings = code.bind(y_true, args, options)
-        if settings is _DEFAULTS and type(y_true) is ndarray is type(y_pred) and y_true.ndim == 1:
+        if settings is _DEFAULTS and _are_host_vectors(y_true, y_pred):
             return float(metric(y_true, y_pred, **parameters)) * factor  # most calls, so kept short
         weight = settings.sample_weight
         raw = metric(y_true, y_pred, sample_weight=weight, multioutput="raw_values", **parameters)
@@ -138,16 +143,20 @@ def _score(
 
 
 def _elementwise(formula: Callable[[Any, Array, Array], Array]) -> Method:
+    quiet_formula = numpy.errstate(all="ignore")(formula)
+
     def method(self: "RegressionMetric", y_true: Any = None, y_pred: Any = None) -> Array:
-        backend, given = gather(Arguments(*self._data(y_true, y_pred)))
+        y_true, y_pred = self._data(y_true, y_pred)
+        if _are_host_vectors(y_true, y_pred) and y_true.dtype == y_pred.dtype == float:
+            return quiet_formula(numpy, y_true, y_pred)  # nothing to convert
+        backend, given = gather(Arguments(y_true, y_pred))
         xp, pair = backend.xp, given[:2]
         _, *shapes = frame_data(tuple(given.y_true.shape), tuple(given.y_pred.shape), SKLEARN_AXIS)
-        with backend.quietly():
-            fitted = (xp.reshape(backend.widen(a), s) for a, s in zip(pair, shapes, strict=True))
-            values = formula(xp, *fitted)
-            if given.where is not None:
-                values = xp.where(given.where, values, math.nan)
-            values = xp.astype(values, backend.result_dtype(*pair), copy=False)
+        fitted = (xp.reshape(backend.widen(a), s) for a, s in zip(pair, shapes, strict=True))
+        values = quiet_formula(xp, *fitted)
+        if given.where is not None:
+            values = xp.where(given.where, values, math.nan)
+        values = xp.astype(values, backend.result_dtype(*pair), copy=False)
         return values[:, 0] if values.shape[1:] == (1,) else values
 
     method.__doc__ = formula.__doc__

@@ -82,7 +82,7 @@ def mean_tweedie_deviance(xp: Namespace, y_true: Expr, y_pred: Expr, *, power: f
     from 2 `y_true > 0`.
 
     >>> print(xm.mean_tweedie_deviance([1, 2, 3, 6], [2, 2, 2, 8], power=1.5).round(4))
-    0.2433
+    0.2435
     """
     return _checked_deviance(xp, y_true, y_pred, power)
 
@@ -114,7 +114,7 @@ def d2_tweedie_score(xp: Namespace, y_true: Expr, y_pred: Expr, *, power: float 
     The domain is that of `mean_tweedie_deviance`.
 
     >>> print(xm.d2_tweedie_score([1, 2, 3, 6], [2, 2, 2, 8], power=1).round(4))
-    0.6473
+    0.6456
     """
     deviance = _checked_deviance(xp, y_true, y_pred, power)
     if power == 0:
@@ -153,7 +153,7 @@ def kl_divergence(xp: Namespace, y_true: Expr, y_pred: Expr) -> Expr:
     Values must not be negative. `0 log 0` is 0, and a zero predicted for a positive truth is inf.
 
     >>> print(xm.kl_divergence([1, 2, 3, 6], [2, 2, 2, 8]).round(4))
-    0.0534
+    0.0539
     """
     return xp.mean(_relative_entropy(xp, *_shares(xp, y_true, y_pred)))
 
