@@ -139,36 +139,39 @@ def _shares(xp: Namespace, y_true: Expr, y_pred: Expr) -> tuple[Expr, Expr, Expr
     return true_share, y_pred * pred_scale, excess
 
 
-def _relative_entropy(xp: Namespace, y: Expr, p: Expr, excess: Expr) -> Expr:
-    """`y log(y / p)`, plus a `p - y` that sums to 0 and keeps every term from being negative."""
-    empty = p == 0
-    term = _half_deviance(xp, y, xp.where(empty, 1, p), excess, 1)
-    return xp.where(empty, xp.where(y > 0, xp.inf, y), term)
-
-
 @metric(best=0.0, direction="lower")
 def kl_divergence(xp: Namespace, y_true: Expr, y_pred: Expr) -> Expr:
     """The Kullback-Leibler divergence `sum(y log(y / p))` in nats, each column scaled to sum 1.
 
     Values must not be negative. `0 log 0` is 0, and a zero predicted for a positive truth is inf.
+    For columns that are nearly proportional but not nearly equal, the error is not relative: it is
+    about the float's epsilon times the root of the result.
 
     >>> print(xm.kl_divergence([1, 2, 3, 6], [2, 2, 2, 8]).round(4))
     0.0539
     """
-    return xp.mean(_relative_entropy(xp, *_shares(xp, y_true, y_pred)))
+    true_share, pred_share, excess = _shares(xp, y_true, y_pred)
+    # The Poisson term adds a p - y, which sums to 0 and keeps the terms from cancelling.
+    empty = pred_share == 0
+    term = _half_deviance(xp, true_share, xp.where(empty, 1, pred_share), excess, 1)
+    return xp.mean(xp.where(empty, xp.where(true_share > 0, xp.inf, true_share), term))
 
 
 @metric(best=0.0, direction="lower")
 def jensen_shannon_divergence(xp: Namespace, y_true: Expr, y_pred: Expr) -> Expr:
     """The mean KL divergence of the two columns from their mixture, in nats: at most `log(2)`.
 
-    Each column is scaled to sum 1, and values must not be negative. Lin (1991), "Divergence
-    measures based on the Shannon entropy".
+    Each column is scaled to sum 1, and values must not be negative. It is as accurate as
+    `kl_divergence`. Lin (1991), "Divergence measures based on the Shannon entropy".
 
     >>> print(xm.jensen_shannon_divergence([1, 2, 3, 6], [2, 2, 2, 8]).round(4))
     0.013
     """
     true_share, pred_share, excess = _shares(xp, y_true, y_pred)
-    mixture, half = (true_share + pred_share) * 0.5, excess * 0.5
-    from_true = _relative_entropy(xp, true_share, mixture, half)
-    return xp.mean(from_true + _relative_entropy(xp, pred_share, mixture, -half)) * 0.5
+    total = true_share + pred_share
+    # The two shares are (1 + gap) and (1 - gap) times their mixture.
+    gap = xp.minimum(xp.abs(excess) / xp.where(total == 0, 1, total), 1)
+    above, below, square = 1 + gap, 1 - gap, gap * gap
+    series = square * (1 + square * (1 / 6 + square * (1 / 15 + square * (1 / 28))))
+    closed_form = above * xp.log(above) + below * xp.log(xp.where(below == 0, 1, below))
+    return xp.mean(total * xp.where(gap < _NEAR, series, closed_form)) * 0.25
