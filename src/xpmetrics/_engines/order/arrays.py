@@ -5,6 +5,8 @@ from xpmetrics._inputs.backends import Array, Backend
 
 def as_float(backend: Backend, values: Array) -> Array:
     """`values` in the narrowest float that holds them, because narrow keys sort faster."""
+    if values.dtype == backend.float:
+        return values
     wide = backend.dtype_name(values.dtype).endswith(("float64", "int32", "int64"))
     return backend.xp.astype(values, backend.float if wide else backend.xp.float32, copy=False)
 
@@ -38,8 +40,11 @@ def argsort(backend: Backend, keys: Array, *, stable: bool = True) -> Array:
 
 
 def take(backend: Backend, values: Array, places: Array) -> Array:
-    if backend.name == "NumPy" and len(places) == 1:  # several times faster
-        return values.take(places[0], axis=-1)
+    if backend.name == "NumPy":  # whose take is several times faster than take_along_axis
+        if len(places) == 1:
+            return values.take(places[0], axis=-1)
+        if values.flags.c_contiguous and len(values) > 1:
+            return values.take(places + backend.xp.arange(0, values.size, values.shape[1])[:, None])
     if backend.name == "torch":  # compat spends three more kernels on negative indices
         rows = max(len(values), len(places))
         return values.expand(rows, -1).gather(-1, places.expand(rows, -1))

@@ -9,9 +9,18 @@ import numpy
 
 from xpmetrics._engines.cpu.ir import Function, Index, Value, module
 from xpmetrics._engines.cpu.jit import compile_function
+from xpmetrics._engines.cpu.threads import run_together, thread_limit
 from xpmetrics._inputs.backends import NUMPY, Array
 
 Writer: TypeAlias = Callable[..., Value]
+
+LONG = 2**17  # from this many values on, threads pay
+
+
+def row_shares(rows: int) -> list[slice]:
+    """The rows for each thread."""
+    count = min(rows, thread_limit())
+    return [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
 
 
 class Row:
@@ -45,9 +54,16 @@ def for_each_row(*types: str) -> Callable[[Writer], Callable[..., Array]]:
             return compile_function(_source(write, types, present), "rows", None, *parameters)
 
         def run(*arrays: Array) -> Array:
-            rows, size = arrays[0].shape
+            loop, (rows, size) = variant(tuple(map(type, arrays))), arrays[0].shape
             results = numpy.empty((rows, 1))
-            variant(tuple(map(type, arrays)))(rows, size, results, *arrays)
+            if rows == 1 or rows * size < LONG:
+                loop(rows, size, results, *arrays)
+                return results
+            jobs = []
+            for share in row_shares(rows):
+                parts = [a if a is None else a[share] for a in (results, *arrays)]
+                jobs.append(functools.partial(loop, share.stop - share.start, size, *parts))
+            run_together(jobs)
             return results
 
         return run

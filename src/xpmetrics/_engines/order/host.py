@@ -8,13 +8,13 @@ import numpy
 
 from xpmetrics._engines.cpu.threads import run_together, thread_limit
 from xpmetrics._engines.order import loops
-from xpmetrics._engines.order.arrays import as_float
+from xpmetrics._engines.order.arrays import as_float, take
 from xpmetrics._engines.order.cached import cached
+from xpmetrics._engines.order.compiled import LONG, row_shares
 from xpmetrics._engines.order.portable import Column, quantile_places
 from xpmetrics._engines.order.segments import Segments
 from xpmetrics._inputs.backends import NUMPY, Array
 
-_LONG = 2**17  # from this many values on, threads and sampling pay
 _BLOCK = 2**15  # temporaries of this length stay in the cache
 _MARGIN = 0.02  # seven standard errors of the level of a median estimated from one block
 
@@ -40,7 +40,7 @@ class HostColumn(Column):
         if not numpy.count_nonzero(loops.unpack(order, begins, values if lossy else None)):
             return order, begins
         order = numpy.argsort(values, stable=self._refining)
-        return order, self.segments.changes(numpy.take_along_axis(values, order, -1))
+        return order, self.segments.changes(take(NUMPY, values, order))
 
     @cached
     def order(self) -> Array:
@@ -58,7 +58,7 @@ class HostColumn(Column):
         if isinstance(level, float):
             if self._weights is None:
                 return self._select(*quantile_places(level, self.segments.size))
-            if self.segments.size >= _LONG:
+            if self.segments.size >= 4 * _BLOCK:
                 rows = zip(self._values, self._weights, strict=True)
                 low, high = numpy.array([_narrowed_quantile(*row, level) for row in rows]).T
                 return low[:, None], high[:, None]
@@ -95,6 +95,11 @@ class HostColumn(Column):
     def _untied(self, begins: Array) -> Array:
         return loops.untied(numpy.ascontiguousarray(begins), self._loop_weights)
 
+    def _run_numbers(self) -> Array:
+        numbers = numpy.empty(self.begins.shape, numpy.int64)
+        loops.number_runs(self.begins, numbers)
+        return numbers
+
     def _inversions(self, numbers: Array) -> Array:
         numbers, spare = numpy.ascontiguousarray(numbers), numpy.empty(numbers.shape, numpy.int64)
         if self._plain:
@@ -105,11 +110,11 @@ class HostColumn(Column):
 
 def _sort(rows: Array) -> None:
     """Sort in place. Once a row is partitioned, its halves can go to different threads."""
-    if rows.size < _LONG:
+    if rows.size < LONG:
         rows.sort()
         return
-    pieces = numpy.array_split(rows, min(len(rows), thread_limit()))
-    while 2 * len(pieces) <= thread_limit() and pieces[0].size >= _LONG:
+    pieces = [rows[share] for share in row_shares(len(rows))]
+    while 2 * len(pieces) <= thread_limit() and pieces[0].size >= LONG:
         run_together([functools.partial(p.partition, p.shape[1] // 2) for p in pieces])
         pieces = [half for p in pieces for half in numpy.split(p, [p.shape[1] // 2], axis=1)]
     run_together([piece.sort for piece in pieces])

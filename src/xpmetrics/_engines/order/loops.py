@@ -138,6 +138,15 @@ def rank(f: Function, size: Value, begins: Row, weights: Row | None, order: Row,
     return _real(f, 0)
 
 
+@for_each_row("i8", "i64")
+def number_runs(f: Function, size: Value, begins: Row, out: Row) -> Value:
+    number = f.variable(-1)
+    with f.loop(0, size) as place:
+        number.set(number.get() + begins[place].cast("zext", "i64"))
+        out[place] = number.get()
+    return _real(f, number.get() + 1)
+
+
 @for_each_row("i8", "double")
 def untied(f: Function, size: Value, begins: Row, weights: Row | None) -> Value:
     total = _Sum(f, whole=not weights)

@@ -139,16 +139,18 @@ class Column:
 
     def pairs(self, second: Self) -> tuple[Array, ...]:
         """The fields of `Pairs`, by Knight's method: sort by both columns and count inversions."""
-        backend, xp = self.backend, self.xp
+        backend = self.backend
         values = take(backend, as_float(backend, self._values), second.order)
         weights = None if self._weights is None else second.weights
         first = type(self)(self.segments, values, weights, refining=True)
-        runs = xp.cumulative_sum(xp.astype(second.begins, second.order.dtype), axis=-1)
-        runs = take(backend, runs, first.order)
+        runs = take(backend, second._run_numbers(), first.order)
         untied = first._untied(first.begins), second._untied(second.begins)
         untied_either = first._untied(first.begins | changes(backend, runs))
         surplus = untied[0] - untied_either + untied[1] - 2 * first._inversions(runs)
         return tuple(map(backend.detach, (surplus, *untied, first._distinct(), second._distinct())))
+
+    def _run_numbers(self) -> Array:
+        return self.xp.cumulative_sum(self.xp.astype(self.begins, self.order.dtype), axis=-1)
 
     def _untied(self, begins: Array) -> Array:
         """The weight of the pairs whose samples lie in different runs."""
