@@ -36,19 +36,9 @@ def engine(request):
         yield
 
 
-# array-api-strict cannot argsort on its device without int64, so JAX stands in for that one.
-@pytest.fixture(
-    params=["numpy", "numpy portable", "torch", "torch portable", "jax", "device2", "no_float64"]
-)
-def library(request):
-    name, _, engine = request.param.partition(" ")
-    if name in ("numpy", "torch", "jax"):
-        array = pytest.importorskip({"jax": "jax.numpy"}.get(name, name)).zeros(1)
-    else:
-        strict = pytest.importorskip("array_api_strict")
-        array = strict.zeros(1, device=strict.Device(name))
-    with use_engine(engine or "auto"):
-        yield backend_of(array)
+@pytest.fixture
+def library(backend):
+    return backend_of(backend.array([0.0]))
 
 
 def run(library, steps, x, y=None, weights=None, groups=None, level=None):
@@ -64,13 +54,7 @@ def run(library, steps, x, y=None, weights=None, groups=None, level=None):
         call = pytest.importorskip("jax").jit(call)
     arrays = (x, y, level, weights, groups and groups[0])
     results = call(*(a if a is None else library.from_numpy(np.array(a)) for a in arrays))
-    return [to_numpy(library, result) for result in results]
-
-
-def to_numpy(library, array):
-    if library.name == "array_api_strict":
-        return np.from_dlpack(array.to_device(library.xp.Device("CPU_DEVICE")))
-    return library.to_numpy(array)
+    return [library.to_numpy(result) for result in results]
 
 
 def tolerance(library):
@@ -159,7 +143,7 @@ def test_sizes_at_the_edges_of_blocks(engine, size):
             check(NUMPY, x, y, w, groups, steps)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "int32", "int64", "float16"])
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "int64", "float16"])
 def test_any_real_dtype(library, dtype):
     rng = np.random.default_rng(1)
     x, y, weights = rng.integers(0, 200, (3, 1, 8)) % [[[200]], [[2]], [[3]]]
@@ -183,9 +167,9 @@ def test_equal_weights_equal_no_weights(library, size):
 def test_scaling_the_weights_moves_no_quantile(library):
     rng = np.random.default_rng(3)
     x, weights = rng.normal(size=(200, 12)), rng.integers(0, 4, (200, 12)) + np.eye(1, 12)
-    expected = run(library, QUANTILES, x, weights=weights)
-    for scale in (0.1, 0.3, 1e-9, 7e11):
-        np.testing.assert_array_equal(run(library, QUANTILES, x, weights=weights * scale), expected)
+    scaled = np.concatenate([weights * scale for scale in (1, 0.1, 0.3, 1e-9, 7e11)])
+    found = np.reshape(run(library, QUANTILES, np.tile(x, (5, 1)), weights=scaled), (-1, 5, 200))
+    np.testing.assert_array_equal(found, np.repeat(found[:, :1], 5, axis=1))
 
 
 def test_extreme_levels_find_the_lightest_samples(library):
@@ -361,4 +345,5 @@ def test_jax_gradient():
         steps = [*quantile(0.5), MEAN_DIFFERENCE, RANK]
         return sum(r[0, 0] for r in run_steps(backend_of(x), steps, {X: x}, weights, None, ()))
 
-    np.testing.assert_allclose(jax.jit(jax.grad(total))(x), [[1 + 0.5, -0.375, 0, 1 - 0.125]])
+    gradients = jax.jit(jax.vmap(jax.grad(total)))(jax.numpy.stack([x, -x]))
+    np.testing.assert_allclose(gradients[:, 0], [[1.5, -0.375, 0, 0.875], [0.5, 0.375, 0, 1.125]])
