@@ -1,0 +1,201 @@
+"""Maps a task's axes onto the kernel's loops.
+
+The kernel walks down *rows* of samples, in a *panel* of neighbouring *columns* at a time. Where
+there are too few columns to fill the vectors, `fold` rows count as one wider row, and their lanes
+are merged at the end. Other result axes multiply the panels; other sample axes are *segments*.
+"""
+
+import math
+import struct
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from xpmetrics._engines.cpu.jit import REGISTER_WIDTH, REGISTERS
+from xpmetrics._engines.fused import Axis, Task
+from xpmetrics._inputs.backends.base import ELEMENT_SIZES
+from xpmetrics._plan.rules import RUN_LENGTH
+from xpmetrics._plan.scan import Program
+
+T = TypeVar("T")
+Access = Literal["dense", "same", "scattered"]  # how the lanes of a vector lie in memory
+
+LONG_AXIS = 48  # a shorter row of samples is not worth merging lanes for
+PANEL = 1024  # columns
+TASK_SIZE = 2**16  # elements that a thread takes at a time
+MOST_SPLITS = 128
+PARTIAL_BYTES = 2**22
+PREFETCH_BYTES = 2048
+
+
+class Variant(NamedTuple):
+    """All that a kernel's code depends on."""
+
+    program: Program
+    width: int
+    dtypes: tuple[str, ...]
+    accesses: tuple[Access, ...]
+    score_dtype: str
+    code_dtype: str | None
+    absorbs: bool
+    header_offset: int
+
+
+class Job(NamedTuple, Generic[T]):
+    """The words that lead a job's description. The tables follow, as `Tables` lists them."""
+
+    rows: T
+    columns: T
+    fold: T
+    panels: T  # across the columns
+    column_result_stride: T  # 0 where the columns are samples too
+    results: T
+    runs: T  # in a segment, the ragged last step counted as one more
+    units: T  # runs in all segments
+    splits: T  # of the units among tasks
+    chunk: T  # steps that a vector takes before the next vector has its turn
+    claim: T  # tasks that a thread takes at a time
+    pitch: T  # lanes allotted to each statistic
+    outer_axes: T
+    segment_axes: T
+    code_stride: T
+    lane_table: T  # the word at which the scattered arrays' lane offsets start
+
+
+class Tables(NamedTuple):
+    """The word at which each table of a job starts."""
+
+    constants: int
+    row_strides: int
+    column_strides: int
+    prefetch_distances: int
+    axes: int  # outer axes, then segment axes, innermost first: size, result stride, strides
+
+    @classmethod
+    def of(cls, program: Program, arrays: int) -> "Tables":
+        strides = len(Job._fields) + len(program.constants)
+        return cls(
+            len(Job._fields), strides, strides + arrays, strides + 2 * arrays, strides + 3 * arrays
+        )
+
+
+class Layout(NamedTuple):
+    variant: Variant
+    job: bytes
+    panels: int  # in all
+    splits: int
+    partial_words: int
+    elements: int
+
+
+def lay_out(task: Task) -> Layout:
+    program, frame = task.scan.program, task.frame
+    rows, columns, outer, segments = _assign_axes(task)
+    width = 1 if task.codes else _width(program)
+    fold = 1 if task.codes else _fold(rows.size, columns.size, width)
+    panels = 1 if task.codes else -(-columns.size // PANEL)
+    lanes = -(-columns.size // panels) * fold
+    accesses = tuple(
+        _access(ELEMENT_SIZES[dtype], row * (fold > 1), column, columns.size, fold, width)
+        for dtype, row, column in zip(task.dtypes, rows.strides, columns.strides, strict=True)
+    )
+
+    steps, ragged = divmod(rows.size, fold)
+    runs = -(-steps // RUN_LENGTH) + bool(ragged) if task.scan.reads_samples else 0
+    units = runs * math.prod(axis.size for axis in segments)
+    all_panels = panels * math.prod(axis.size for axis in outer)
+    elements = math.prod(frame.shape) if units else 0
+    pitch = -(-lanes // 8) * 8 + width + 8 * (lanes >= 256)  # not a power of two: sets would clash
+    partial_words = all_panels * len(program.statistics) * pitch
+    # The split follows from the shape alone, so the bits do not depend on the thread count.
+    most = min(units, MOST_SPLITS, max(PARTIAL_BYTES // (8 * partial_words), 2 * (all_panels == 1)))
+    splits = max(1, min(most, elements // (all_panels * max(TASK_SIZE, 8 * lanes))))
+    chunk = RUN_LENGTH if lanes <= width else max(8, 1024 // lanes)
+
+    def distance(stride: int) -> int:
+        return (
+            stride * fold * chunk if lanes > width else int(math.copysign(PREFETCH_BYTES, stride))
+        )
+
+    words = [*rows.strides, *columns.strides, *map(distance, rows.strides)]
+    for axis in outer[::-1] + segments[::-1]:
+        words += [axis.size, axis.result_stride, *axis.strides]
+    lane_table = len(Job._fields) + len(program.constants) + len(words)
+    for access, row, column in zip(accesses, rows.strides, columns.strides, strict=True):
+        if access == "scattered":
+            offsets = [f * row + c * column for f in range(fold) for c in range(lanes // fold)]
+            words += offsets + [0] * (pitch - lanes)
+    job = Job(
+        rows=rows.size,
+        columns=columns.size,
+        fold=fold,
+        panels=panels,
+        column_result_stride=columns.result_stride,
+        results=math.prod(frame.result_shape),
+        runs=runs,
+        units=units,
+        splits=splits,
+        chunk=chunk,
+        claim=max(1, TASK_SIZE * all_panels * splits // max(1, elements)),
+        pitch=pitch,
+        outer_axes=len(outer),
+        segment_axes=len(segments),
+        code_stride=task.codes.strides[0] if task.codes else 0,
+        lane_table=lane_table,
+    )
+    constants = task.scan.constants
+    packed = struct.pack(f"{len(job)}q{len(constants)}d{len(words)}q", *job, *constants, *words)
+    code_dtype = task.codes.dtype if task.codes else None
+    variant = Variant(
+        program,
+        width,
+        task.dtypes,
+        accesses,
+        task.score_dtype,
+        code_dtype,
+        task.absorbs,
+        task.backend.header_offset,
+    )
+    return Layout(variant, packed, all_panels, splits, partial_words * splits, elements)
+
+
+def _assign_axes(task: Task) -> tuple[Axis, Axis, list[Axis], list[Axis]]:
+    """Return the rows, the columns, the outer axes and the segment axes."""
+    nothing = Axis(1, (0,) * len(task.dtypes), 0)
+    samples, results = list(task.sample_axes) or [nothing], list(task.result_axes)
+    if task.codes:  # a lane for each group
+        groups = nothing._replace(size=task.frame.result_shape[0], result_stride=task.frame.outputs)
+        return samples[0], groups, results, []
+    if len(samples) == 1 and not results:
+        return samples[0], nothing, [], []
+
+    def distance(axis: Axis) -> float:
+        return (abs(axis.strides[task.lead]) or math.inf) if task.dtypes else 0
+
+    nearest = min(map(distance, samples + results))
+    if samples[-1].size >= LONG_AXIS and distance(samples[-1]) == nearest:
+        return samples.pop(), nothing, results, samples
+    rows = samples.pop(max(range(len(samples)), key=lambda index: samples[index].size))
+    columns = min(
+        [*results, *(s for s in samples if s.size <= PANEL)], key=distance, default=nothing
+    )
+    if columns is not nothing:
+        (results if columns.result_stride else samples).remove(columns)
+    return rows, columns, results, samples
+
+
+def _width(program: Program) -> int:
+    """Two registers to a statistic hide the latency of its additions, if there are enough."""
+    return REGISTER_WIDTH * (2 if 2 * len(program.statistics) + 2 <= REGISTERS else 1)
+
+
+def _fold(rows: int, columns: int, width: int) -> int:
+    whole_vectors = width // math.gcd(columns, width)
+    if columns >= width and (columns >= 8 * width or rows < 16 * whole_vectors):
+        return 1
+    return min(whole_vectors, rows)
+
+
+def _access(itemsize: int, row: int, column: int, columns: int, fold: int, width: int) -> Access:
+    if not row and not column:
+        return "same"
+    dense = (columns == 1 or column == itemsize) and (fold == 1 or row == columns * itemsize)
+    return "dense" if dense and columns * fold >= width else "scattered"
