@@ -69,7 +69,9 @@ def resolve(metric: object) -> tuple[Callable[..., Any], dict[str, Any]]:
             return found, {}
         nearest = difflib.get_close_matches(metric.lower(), list(_by_name), n=1, cutoff=0.4)
         hint = f"did you mean {nearest[0]!r}? " if nearest else ""
-        raise ValueError(f"unknown metric {metric!r}: {hint}xpmetrics.list_metrics() names them all")
+        raise ValueError(
+            f"unknown metric {metric!r}: {hint}xpmetrics.list_metrics() names them all"
+        )
     if callable(metric) and isinstance(getattr(metric, "definition", None), Definition):
         return metric, {}
     raise TypeError(

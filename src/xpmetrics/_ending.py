@@ -27,7 +27,9 @@ def _average(weighted: bool, evenly_if_all_zero: bool) -> Plan:
     if weighted:
         total = xp.sum(_SHARE)
         fallback = average if evenly_if_all_zero else math.nan
-        average = xp.where(total == 0, fallback, xp.sum(_SHARE * _SCORE) / xp.where(total == 0, 1, total))
+        average = xp.where(
+            total == 0, fallback, xp.sum(_SHARE * _SCORE) / xp.where(total == 0, 1, total)
+        )
         average = xp.where(xp.min(_SHARE) < 0, math.nan, average)
     return make_plan([average], EVERY_SAMPLE)
 
@@ -59,6 +61,11 @@ class Ending:
         if not self._request.spec.single:
             return Scores(self._request.keys, scores)
         return scores[()] if self.is_numpy_scalar else scores
+
+    def check(self, extras: Extras) -> None:
+        """Raise now what calling would raise."""
+        if isinstance(multioutput := self._request.spec.multioutput, Series):
+            self._shares(extras[multioutput.position])
 
     def _averaged(self, scores: Array, engine: Engine, extras: Extras) -> Array:
         multioutput = self._request.spec.multioutput

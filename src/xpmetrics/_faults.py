@@ -8,15 +8,13 @@ import math
 
 from xpmetrics._engines import Output, choose_engine, execute
 from xpmetrics._inputs.backends import Array, Backend
-from xpmetrics._inputs.batch import Batch
+from xpmetrics._inputs.batch import GROUPS, Batch
 from xpmetrics._inputs.frame import Frame
-from xpmetrics._plan.graph import Expr, as_number, variable
+from xpmetrics._plan.graph import Expr, as_number
 from xpmetrics._plan.namespace import Namespace
 from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT, Y_TRUE, Plan, make_plan, make_sampling
 from xpmetrics._plan.scan import EVERY_SAMPLE, Sampling
 from xpmetrics._request import Request, any_nan
-
-_CODE = variable("groups", per_sample=True)
 
 
 def has_nan(scores: Array, backend: Backend) -> bool:
@@ -30,7 +28,9 @@ def raise_if_faulty(request: Request, batch: Batch, *, needs_weight: bool = True
     if SAMPLE_WEIGHT in batch.columns:
         unweighted = make_sampling([], weighted=False, masked=MASK in batch.columns, omit=False)
         if _anywhere(xp.any(~(SAMPLE_WEIGHT >= 0) | xp.isinf(SAMPLE_WEIGHT)), batch, unweighted):
-            raise ValueError("sample_weight holds a negative, NaN or infinite value; use 0 to drop a sample")
+            raise ValueError(
+                "sample_weight holds a negative, NaN or infinite value; use 0 to drop a sample"
+            )
         if needs_weight and not _anywhere(xp.any(SAMPLE_WEIGHT != 0), batch, EVERY_SAMPLE):
             raise ValueError("sample_weight is 0 for every sample; give some a positive weight")
     sampling = request.sampling(batch.columns)
@@ -38,7 +38,9 @@ def raise_if_faulty(request: Request, batch: Batch, *, needs_weight: bool = True
         for column in request.data:
             if _anywhere(any_nan([column]), batch, sampling):
                 name = "y_true" if column is Y_TRUE else "y_pred"
-                raise ValueError(f"{name} holds NaN; fix it, or drop such pairs with nan_policy='omit'")
+                raise ValueError(
+                    f"{name} holds NaN; fix it, or drop such pairs with nan_policy='omit'"
+                )
     for fault, reason in request.forbidden:
         if _anywhere(fault, batch, sampling):
             raise ValueError(reason)
@@ -52,13 +54,17 @@ def stray_codes(request: Request, batch: Batch, *, may_raise: bool) -> Array | N
     can_read = backend.on_host and not backend.is_traced(codes)
     if can_read and int(xp.min(codes)) >= 0 and int(xp.max(codes)) < count:
         return None
-    shape = tuple(size if axis in batch.frame.axes else 1 for axis, size in enumerate(batch.frame.shape))
-    columns = batch.columns | {_CODE: xp.reshape(codes, shape)}
+    shape = tuple(
+        size if axis in batch.frame.axes else 1 for axis, size in enumerate(batch.frame.shape)
+    )
+    columns = batch.columns | {GROUPS: xp.reshape(codes, shape)}
     pooled = Batch(backend, Frame(batch.frame.shape, tuple(range(len(shape)))), columns)
-    fault = Namespace().any((_CODE < 0) | (_CODE >= count))
+    fault = Namespace().any((GROUPS < 0) | (count <= GROUPS))
     stray = _evaluate(fault, pooled, request.sampling(columns))[0, 0, 0] > 0
     if may_raise and bool(stray):
-        raise ValueError(f"groups holds a code outside 0 to {count - 1}; fix it or mask it with where")
+        raise ValueError(
+            f"groups holds a code outside 0 to {count - 1}; fix it or mask it with where"
+        )
     return stray
 
 

@@ -28,7 +28,15 @@ class MetricList(list[MetricInfo]):
         rows: list[tuple[str, ...]] = [("name", "short", "best", "direction", "streams")]
         for name, short_names, best, direction, streams, _ in self:
             best_text = "" if best is None else f"{best:g}"
-            rows.append((name, ", ".join(short_names), best_text, direction or "", "yes" if streams else "no"))
+            rows.append(
+                (
+                    name,
+                    ", ".join(short_names),
+                    best_text,
+                    direction or "",
+                    "yes" if streams else "no",
+                )
+            )
         return rows
 
 

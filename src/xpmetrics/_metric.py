@@ -41,7 +41,9 @@ _PLAIN = frozenset({str, int, float, bool, type(None), type(OPTIONS["axis"])})
 _requests: dict[Hashable, Request] = {}
 
 
-def request_of(metrics: Metrics, options: Mapping[str, Any], single: bool) -> tuple[Request, Extras]:
+def request_of(
+    metrics: Metrics, options: Mapping[str, Any], single: bool
+) -> tuple[Request, Extras]:
     """`parse`, skipped for metrics and options that were seen before and cannot change."""
     listed = tuple(metrics) if type(metrics) is list else metrics
     key = listed, single, *options.items(), *map(type, options.values())
@@ -87,12 +89,16 @@ def metric(
     4.0
     """
     if direction not in ("lower", "higher", "nearest", None):
-        raise ValueError(f"direction must be 'lower', 'higher', 'nearest' or None, got {direction!r}")
+        raise ValueError(
+            f"direction must be 'lower', 'higher', 'nearest' or None, got {direction!r}"
+        )
     if direction == "nearest" and best is None:
         raise ValueError("direction='nearest' needs a best value")
 
     def decorate(formula: Callable[..., Any]) -> Metric:
-        definition = Definition(formula, short_names, best, direction, variance_weighted, series, members)
+        definition = Definition(
+            formula, short_names, best, direction, variance_weighted, series, members
+        )
         default: list[Request] = []
 
         def function(
@@ -111,7 +117,9 @@ def metric(
                 default.append(request)
             return score(request, y_true, y_pred, sample_weight, where, groups, extras)
 
-        functools.update_wrapper(function, formula, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
+        functools.update_wrapper(
+            function, formula, assigned=("__module__", "__name__", "__qualname__", "__doc__")
+        )
         vars(function).update(definition=definition, __signature__=_signature(definition))
         if listed:
             register(function)
@@ -125,9 +133,14 @@ def _signature(definition: Definition) -> inspect.Signature:
     parameter = inspect.Parameter
     for name, own in definition.parameters.items():
         if name in _COMMON or own.kind in (own.VAR_POSITIONAL, own.VAR_KEYWORD):
-            raise TypeError(f"{definition.name} cannot take {own}: name only the formula's own parameters")
+            raise TypeError(
+                f"{definition.name} cannot take {own}: name only the formula's own parameters"
+            )
     return inspect.Signature(
         [parameter(name, parameter.POSITIONAL_OR_KEYWORD) for name in ("y_true", "y_pred")]
         + [own.replace(kind=parameter.KEYWORD_ONLY) for own in definition.parameters.values()]
-        + [parameter(name, parameter.KEYWORD_ONLY, default=value) for name, value in _COMMON.items()]
+        + [
+            parameter(name, parameter.KEYWORD_ONLY, default=value)
+            for name, value in _COMMON.items()
+        ]
     )

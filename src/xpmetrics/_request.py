@@ -107,7 +107,9 @@ class Request:
         xp, definition = Namespace(), definition_of(ask.function)
         members = definition.members
         predicted = _member_columns(members) if members else (Y_PRED,)
-        score = definition.formula(xp, Y_TRUE, predicted if members else Y_PRED, **dict(ask.parameters))
+        score = definition.formula(
+            xp, Y_TRUE, predicted if members else Y_PRED, **dict(ask.parameters)
+        )
         if score is None or as_number(score).per_sample:
             raise FormulaError(f"{definition.name} must return one value: end it with a reduction")
         score = as_number(score)
@@ -123,7 +125,9 @@ class Request:
         return where(valid, score, math.nan)
 
 
-request_for = functools.lru_cache(maxsize=512)(Request)
+@functools.lru_cache(maxsize=512)
+def request_for(spec: Spec) -> Request:
+    return Request(spec)
 
 
 def any_nan(columns: Iterable[Expr]) -> Expr:
@@ -199,7 +203,9 @@ def _check_parameters(function: Callable[..., Any], given: Mapping[str, Any]) ->
     known = definition_of(function).parameters
     for name in given.keys() - known.keys():
         if name in OPTIONS or name in ("sample_weight", "where", "groups"):
-            raise TypeError(f"{name} applies to all metrics of a call; pass it there, not in a partial")
+            raise TypeError(
+                f"{name} applies to all metrics of a call; pass it there, not in a partial"
+            )
         raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}")
     for name, parameter in known.items():
         if parameter.default is parameter.empty and name not in given:

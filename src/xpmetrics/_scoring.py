@@ -37,7 +37,9 @@ def fingerprint(owner: object, y: Any, p: Any, weight: Any, mask: Any, codes: An
     return key, *[FINGERPRINTS[type(array)](array) for array in (weight, mask, codes)]
 
 
-def score(request: Request, y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
+def score(
+    request: Request, y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras
+) -> Any:
     try:
         call = _calls[fingerprint(request, y, p, weight, mask, codes)]
     except LookupError:
@@ -72,7 +74,9 @@ def check_frame(request: Request, frame: Frame) -> None:
     if 0 in frame.shape:
         raise ValueError(f"the data has shape {frame.shape}: there are no samples to score")
     if request.is_ordered and len(frame.axes) != 1:
-        raise ValueError(f"a metric that depends on row order needs one sample axis, got {frame.axes}")
+        raise ValueError(
+            f"a metric that depends on row order needs one sample axis, got {frame.axes}"
+        )
 
 
 def pick_operands(scan: Scan) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
@@ -83,7 +87,9 @@ def pick_operands(scan: Scan) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     return lambda arguments: tuple(arguments[position] for position in positions)
 
 
-def naive_scores(request: Request, backend: Backend, frame: Frame, extras: Extras) -> dict[Expr, Array]:
+def naive_scores(
+    request: Request, backend: Backend, frame: Frame, extras: Extras
+) -> dict[Expr, Array]:
     """Score the naive forecasts of the training series, for scaled errors."""
     xp, givens = backend.xp, {}
     for given in request.naive_scores:
@@ -99,7 +105,9 @@ def naive_scores(request: Request, backend: Backend, frame: Frame, extras: Extra
         if len(shape) == 1 and ndim > 1:
             shape = tuple(shape[0] if index == axis else 1 for index in range(ndim))
         shape = (1,) * (ndim - len(shape)) + shape
-        fits = len(shape) == ndim and all(shape[a] in (1, frame.shape[a]) for a in frame.output_axes)
+        fits = len(shape) == ndim and all(
+            shape[a] in (1, frame.shape[a]) for a in frame.output_axes
+        )
         if not fits or shape[axis] <= period:
             raise ValueError(
                 f"y_train has shape {tuple(values.shape)}: it needs the outputs of the data "
@@ -111,7 +119,7 @@ def naive_scores(request: Request, backend: Backend, frame: Frame, extras: Extra
         inner = request.naive_request(metric, axis)
         scale = backend.widen(score(inner, later, earlier, None, None, None, ()))
         spread = xp.broadcast_to(scale, (frame.n_groups or 1, *frame.output_shape))
-        givens[given] = xp.reshape(spread, frame.result_shape)
+        givens[given] = backend.dense(xp.reshape(spread, frame.result_shape))
     return givens
 
 
@@ -127,7 +135,9 @@ def _prepare(request: Request, backend: Backend, arguments: Arguments) -> Call:
     output = ending.output
     may_raise = _may_raise(request, backend, arrays)
     inspects = may_raise and (
-        request.spec.nan_policy == "raise" or bool(request.forbidden) or SAMPLE_WEIGHT in sample.columns
+        request.spec.nan_policy == "raise"
+        or bool(request.forbidden)
+        or SAMPLE_WEIGHT in sample.columns
     )
 
     def general(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:

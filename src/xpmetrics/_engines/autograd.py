@@ -28,11 +28,15 @@ class _Fused(torch.autograd.Function):
             arrays = [array.view_as(array) for array in ctx.saved_tensors]
             scores = ctx.run(PORTABLE, arrays)
         wanted = [array for array in arrays if array.requires_grad]
-        found = iter(torch.autograd.grad(scores, wanted, upstream, create_graph=again, allow_unused=True))
+        found = iter(
+            torch.autograd.grad(scores, wanted, upstream, create_graph=again, allow_unused=True)
+        )
         return None, None, *(next(found) if array.requires_grad else None for array in arrays)
 
 
-def execute(plan: Plan, batch: Batch, engine: Engine, output: Output, known: Known, run_stages: RunStages) -> Array:
+def execute(
+    plan: Plan, batch: Batch, engine: Engine, output: Output, known: Known, run_stages: RunStages
+) -> Array:
     names = tuple(known)
 
     def run(engine: Engine, arrays: Sequence[Array]) -> Array:

@@ -24,11 +24,15 @@ class Engine(abc.ABC):
     name: str
 
     @abc.abstractmethod
-    def run(self, scan: Scan, batch: Batch, known: Known, output: Output) -> tuple[Array, Sequence[Array]]:
+    def run(
+        self, scan: Scan, batch: Batch, known: Known, output: Output
+    ) -> tuple[Array, Sequence[Array]]:
         """Return the scores, as (score, group, output) in C order, and the stores as rows."""
 
     @abc.abstractmethod
-    def absorb(self, scan: Scan, batch: Batch, known: Known, output: Output, state: Array) -> tuple[Array, Array]:
+    def absorb(
+        self, scan: Scan, batch: Batch, known: Known, output: Output, state: Array
+    ) -> tuple[Array, Array]:
         """Return the batch's scores, and `state` with the batch merged in, perhaps in place.
 
         A state has the shape (statistics + carries, groups, outputs).

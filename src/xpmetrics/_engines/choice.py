@@ -44,19 +44,21 @@ def use_engine(name: Literal["auto", "portable"]) -> Iterator[None]:
 def choose_engine(backend: Backend, arrays: Iterable[Array]) -> Engine:
     if backend.engine == "portable" or backend.is_traced(*arrays):
         return PORTABLE
-    return forced_engine() or _started(backend.engine, backend if backend.engine == "cuda" else None)
+    return forced_engine() or _started(
+        backend.engine, backend if backend.engine == "cuda" else None
+    )
 
 
 @functools.cache
 def _started(name: str, device: Backend | None) -> Engine:
     try:
         if device is None:
-            from xpmetrics._engines import cpu
+            from xpmetrics._engines.cpu.launch import prepare
 
-            return FusedEngine(name, cpu.start())
-        from xpmetrics._engines import cuda
+            return FusedEngine(name, prepare)
+        from xpmetrics._engines.cuda.launch import start
 
-        return FusedEngine(name, cuda.start(device))
+        return FusedEngine(name, start(device))
     except (ImportError, OSError) as error:
         message = f"the {name} engine cannot start, so the slower portable one serves: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -10,7 +10,9 @@ from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.plan import Plan, Stage
 
 
-def execute(plan: Plan, batch: Batch, engine: Engine, output: Output, givens: Known | None = None) -> Array:
+def execute(
+    plan: Plan, batch: Batch, engine: Engine, output: Output, givens: Known | None = None
+) -> Array:
     """Return the plan's scores. `givens` are summaries that come from outside the batch."""
     known = dict(batch.columns)
     if givens:
@@ -23,7 +25,9 @@ def execute(plan: Plan, batch: Batch, engine: Engine, output: Output, givens: Kn
     return run_stages(plan, batch, engine, output, known)[0]
 
 
-def run_stages(plan: Plan, batch: Batch, engine: Engine, output: Output, known: Known) -> tuple[Array, Sequence[Array]]:
+def run_stages(
+    plan: Plan, batch: Batch, engine: Engine, output: Output, known: Known
+) -> tuple[Array, Sequence[Array]]:
     """Return the scores and the stores of the last stage."""
     backend, known = batch.backend, dict(known)
     for stage in plan.stages[:-1]:
@@ -31,7 +35,9 @@ def run_stages(plan: Plan, batch: Batch, engine: Engine, output: Output, known: 
         if scan.scores or scan.stores:
             summaries = Output((len(scan.scores), *batch.frame.result_shape), backend.float)
             scores, stores = engine.run(scan, batch, known, summaries)
-            known.update({name: backend.row(scores, index) for index, name in enumerate(scan.scores)})
+            known.update(
+                {name: backend.row(scores, index) for index, name in enumerate(scan.scores)}
+            )
             rows = dict(zip(scan.stores, stores, strict=True))
         if stage.steps:
             with backend.quietly():
@@ -39,7 +45,9 @@ def run_stages(plan: Plan, batch: Batch, engine: Engine, output: Output, known: 
     return engine.run(plan.stages[-1].scan, batch, known, output)
 
 
-def _run_steps(stage: Stage, weight: Expr, batch: Batch, known: Known, stored: dict[Expr, Array]) -> Known:
+def _run_steps(
+    stage: Stage, weight: Expr, batch: Batch, known: Known, stored: dict[Expr, Array]
+) -> Known:
     from xpmetrics._engines.order import run_steps
 
     values = dict(stored)

@@ -50,23 +50,31 @@ class FusedEngine(Engine):
         self.name, self._prepare = name, prepare
         self._launcher = functools.lru_cache(maxsize=1024)(self._make_launcher)
 
-    def launcher(self, scan: Scan, batch: Batch, known: Known, output: Output, absorbs: bool = False) -> Launch:
+    def launcher(
+        self, scan: Scan, batch: Batch, known: Known, output: Output, absorbs: bool = False
+    ) -> Launch:
         """A launch for these arrays, and for any others that lie in memory as they do."""
         backend = batch.backend
         operands = tuple([backend.describe(known[operand]) for operand in scan.operands])
         codes = None if batch.codes is None else backend.describe(batch.codes)
         return self._launcher(scan, backend, batch.frame, operands, codes, output, absorbs)
 
-    def run(self, scan: Scan, batch: Batch, known: Known, output: Output) -> tuple[Array, Sequence[Array]]:
+    def run(
+        self, scan: Scan, batch: Batch, known: Known, output: Output
+    ) -> tuple[Array, Sequence[Array]]:
         stores = []
         if scan.stores:
-            allocate = batch.backend.allocator((batch.frame.outputs, batch.frame.samples), output.dtype)
+            allocate = batch.backend.allocator(
+                (batch.frame.outputs, batch.frame.samples), output.dtype
+            )
             with batch.backend.quietly():
                 stores = [allocate() for _ in scan.stores]
         launch = self.launcher(scan, batch, known, output)
         return launch(_arrays(scan, batch, known, stores)), stores
 
-    def absorb(self, scan: Scan, batch: Batch, known: Known, output: Output, state: Array) -> tuple[Array, Array]:
+    def absorb(
+        self, scan: Scan, batch: Batch, known: Known, output: Output, state: Array
+    ) -> tuple[Array, Array]:
         launch = self.launcher(scan, batch, known, output, absorbs=True)
         return launch([*_arrays(scan, batch, known, []), state]), state
 
@@ -88,7 +96,9 @@ class FusedEngine(Engine):
         dtypes = tuple(storage.dtype for storage in storages)
         result_strides = _dense(frame, frame.output_axes, 1)
         axes = [
-            Axis(size, tuple([storage.strides[index] for storage in storages]), result_strides[index])
+            Axis(
+                size, tuple([storage.strides[index] for storage in storages]), result_strides[index]
+            )
             for index, size in enumerate(frame.shape)
             if size > 1
         ]
@@ -98,7 +108,9 @@ class FusedEngine(Engine):
         samples = _joined([axis for axis in axes if not axis.result_stride])
         results = _joined([axis for axis in axes if axis.result_stride])
         storage = None if codes is None else backend.storage(codes)
-        return self._prepare(Task(scan, backend, frame, dtypes, samples, results, storage, output, absorbs))
+        return self._prepare(
+            Task(scan, backend, frame, dtypes, samples, results, storage, output, absorbs)
+        )
 
 
 def _arrays(scan: Scan, batch: Batch, known: Known, stores: list[Array]) -> list[Array]:

@@ -20,11 +20,16 @@ class Arguments(NamedTuple):
 
 
 def gather(
-    arguments: Arguments, axis: Any = SKLEARN_AXIS, *, members: bool = False
+    arguments: Arguments,
+    axis: Any = SKLEARN_AXIS,
+    *,
+    members: bool = False,
+    beside: Backend = NUMPY,
 ) -> tuple[Backend, Arguments]:
     """Convert and check every argument, and fold `numpy.ma` masks into `where`.
 
-    With `members`, `y_pred` has a last axis that `y_true` lacks.
+    With `members`, `y_pred` has a last axis that `y_true` lacks. `beside` is where an
+    accumulator's state already lies.
     """
     named = {name: value for name, value in zip(Arguments._fields, arguments, strict=True)
              if value is not None}  # fmt: skip
@@ -33,7 +38,7 @@ def gather(
             raise TypeError(f"{name} is None; pass an array of real numbers")
     check_labels(named)
     named = {name: _unwrapped(value) for name, value in named.items()}
-    backend = _common_backend(named)
+    backend = _common_backend(named, beside)
 
     arrays, hidden = {}, {}
     for name, value in named.items():
@@ -62,15 +67,15 @@ def _unwrapped(value: Any) -> Any:
     return value.data if is_instance(value, "xarray", "DataArray") else value
 
 
-def _common_backend(named: Mapping[str, Any]) -> Backend:
-    first, common = "", NUMPY
+def _common_backend(named: Mapping[str, Any], common: Backend) -> Backend:
+    first = "the accumulator's state"
     for name, value in named.items():
         backend = backend_of(value)
-        if backend in (None, NUMPY, common):
+        if backend is None or backend in (NUMPY, common):
             continue
-        if first:
+        if common is not NUMPY:
             raise ValueError(f"{first} is {common} but {name} is {backend}; move one to the other")
-        first, common = name, backend  # type: ignore[assignment]
+        first, common = name, backend
     return common
 
 

@@ -12,6 +12,8 @@ from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT, Y_PRED, Y_TRUE
 # Reduces the last axis of `y_pred`, an ensemble or an interval, to a few values per sample.
 Members = Callable[[Any, Array, Array], tuple[Array, ...]]
 
+GROUPS = variable("groups", per_sample=True)
+
 
 class Batch(NamedTuple):
     """Every column has as many axes as the frame, each of the frame's size or of size 1."""

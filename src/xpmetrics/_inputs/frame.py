@@ -103,7 +103,9 @@ def _sample_axes(axis: Any, ndim: int, shapes: str) -> tuple[int, ...]:
     asked = axis if isinstance(axis, tuple) else (axis,)
     axes = {index % ndim for index in asked if -ndim <= index < ndim}
     if not axes or len(axes) != len(asked):
-        raise ValueError(f"axis={axis} must name distinct axes from {-ndim} to {ndim - 1}; {shapes}")
+        raise ValueError(
+            f"axis={axis} must name distinct axes from {-ndim} to {ndim - 1}; {shapes}"
+        )
     return tuple(sorted(axes))
 
 

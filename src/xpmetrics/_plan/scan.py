@@ -10,6 +10,9 @@ from typing import NamedTuple
 from xpmetrics._plan import rules
 from xpmetrics._plan.graph import WEIGHT, Expr, constant, rebuilt, variable, walk
 
+_COSTS = {"variable": 0, "constant": 0, "divide": 8, "sqrt": 8, "pow": 80}
+_COSTS |= dict.fromkeys(("log", "log1p", "exp", "expm1", "tanh", "atan2"), 40)
+
 
 class Program:
     """What a pass computes, free of particular numbers, so that one kernel serves a sweep.
@@ -39,6 +42,16 @@ class Program:
         self._b = dict(zip(statistics, self.b, strict=True))
         self._additive = [s for s in statistics if s.op in rules.ADDITIVE]
         self.carries = _variables("carry", len(self._additive))
+
+    @functools.cached_property
+    def watches_weights(self) -> bool:
+        """Whether a heavy sample must end a run, since its pivots would lie too far away."""
+        return self.weight.op != "constant" and any(s.op == "pivot" for s in self.statistics)
+
+    @functools.cached_property
+    def operations(self) -> int:
+        """Roughly the work for one sample."""
+        return sum(_COSTS.get(e.op, 1) for e in walk((*self.add, *self.stores)))
 
     @functools.cached_property
     def begin(self) -> tuple[Expr, ...]:

@@ -18,18 +18,26 @@ State = list[Any]  # a (groups, outputs) array per statistic, or a number that h
 class Portable(Engine):
     name = "portable"
 
-    def run(self, scan: Scan, batch: Batch, known: Known, output: Output) -> tuple[Array, Sequence[Array]]:
+    def run(
+        self, scan: Scan, batch: Batch, known: Known, output: Output
+    ) -> tuple[Array, Sequence[Array]]:
         with batch.backend.quietly():
             sweep = _Sweep(scan, batch, known)
             state, stores = sweep.over(sweep.batch, sweep.givens)
-            rows = [batch.backend.xp.astype(batch.as_rows(s), output.dtype, copy=False) for s in stores]
+            rows = [
+                batch.backend.xp.astype(batch.as_rows(s), output.dtype, copy=False) for s in stores
+            ]
             return sweep.finish(state, output), rows
 
-    def absorb(self, scan: Scan, batch: Batch, known: Known, output: Output, state: Array) -> tuple[Array, Array]:
+    def absorb(
+        self, scan: Scan, batch: Batch, known: Known, output: Output, state: Array
+    ) -> tuple[Array, Array]:
         with batch.backend.quietly():
             sweep = _Sweep(scan, batch, known)
             gathered, _ = sweep.over(sweep.batch, sweep.givens)
-            return sweep.finish(gathered, output), absorb_state(scan.program, batch.backend, state, gathered)
+            return sweep.finish(gathered, output), absorb_state(
+                scan.program, batch.backend, state, gathered
+            )
 
 
 PORTABLE = Portable()
@@ -39,7 +47,9 @@ def absorb_state(program: Program, backend: Backend, state: Array, other: Sequen
     """Merge the statistics `other` into a state with carries, and return the new state."""
     evaluate = arithmetic(backend, False)
     ours = {name: state[row, ...] for row, name in enumerate((*program.a, *program.carries))}
-    theirs = {name: evaluate.full(v, state.shape[1:]) for name, v in zip(program.b, other, strict=True)}
+    theirs = {
+        name: evaluate.full(v, state.shape[1:]) for name, v in zip(program.b, other, strict=True)
+    }
     return backend.xp.stack(evaluate(program.absorb, ours | theirs))
 
 
@@ -90,7 +100,9 @@ class _Sweep:
             state, stored = self.over(part, part_givens)
             shape = part.frame.result_shape
             if axis in frame.axes and states:
-                known = self._named(program.a, states.pop(), shape) | self._named(program.b, state, shape)
+                known = self._named(program.a, states.pop(), shape) | self._named(
+                    program.b, state, shape
+                )
                 state = self._evaluate(program.merge, known)
             states.append([self._evaluate.full(value, shape) for value in state])
             stores.append(stored)
@@ -99,7 +111,9 @@ class _Sweep:
             [xp.concat(parts, axis=axis) for parts in zip(*stores, strict=True)],
         )
 
-    def _named(self, names: Sequence[Expr], state: State, shape: tuple[int, int]) -> dict[Expr, Array]:
+    def _named(
+        self, names: Sequence[Expr], state: State, shape: tuple[int, int]
+    ) -> dict[Expr, Array]:
         return {n: self._evaluate.full(v, shape) for n, v in zip(names, state, strict=True)}
 
     def _block_state(self, batch: Batch, givens: Known) -> tuple[State, list[Array]]:
@@ -120,7 +134,11 @@ class _Sweep:
 
         shape = frame.outputs, frame.samples
         run = dict(zip(program.statistics, program.identity, strict=True))
-        centred = {s: name for s, name in zip(program.statistics, program.b, strict=True) if s.op == "pivot"}
+        centred = {
+            s: name
+            for s, name in zip(program.statistics, program.b, strict=True)
+            if s.op == "pivot"
+        }
         terms = evaluate((*(s.args[0] for s in centred), *program.stores), known)
         for (statistic, name), term in zip(centred.items(), terms, strict=False):
             run[statistic] = self._pivot(evaluate.full(term, shape), keep, weight, reducer)
@@ -131,12 +149,18 @@ class _Sweep:
             return reducer.max(rows) if statistic.op == "max" else reducer.sum(rows)
 
         increments = program.increments
-        for statistic, rows in zip(increments, evaluate.each(tuple(increments.values()), known), strict=True):
-            run[statistic] = reduce(statistic, rows if type(rows) is float else evaluate.full(rows, shape))
+        for statistic, rows in zip(
+            increments, evaluate.each(tuple(increments.values()), known), strict=True
+        ):
+            run[statistic] = reduce(
+                statistic, rows if type(rows) is float else evaluate.full(rows, shape)
+            )
         state = list(run.values())
         if centred:
             state = evaluate(program.close, self._named(program.b, state, frame.result_shape))
-        stores = [batch.from_rows(reducer.restore(evaluate.full(known[s], shape))) for s in program.stores]
+        stores = [
+            batch.from_rows(reducer.restore(evaluate.full(known[s], shape))) for s in program.stores
+        ]
         return state, stores
 
     def _rows(self, batch: Batch, name: Expr) -> Array:
@@ -152,9 +176,15 @@ class _Sweep:
         term = detach(term)
         if keep is True:
             anchor = reducer.pick(term)
-            if self._backend.float == xp.float32 or not isinstance(reducer, Whole) or term.shape[1] > 2**12:
+            if (
+                self._backend.float == xp.float32
+                or not isinstance(reducer, Whole)
+                or term.shape[1] > 2**12
+            ):
                 count = self._evaluate.full(reducer.sum(1.0), anchor.shape)
-                return anchor + reducer.sum(term - reducer.spread(anchor)) / xp.where(count == 0, 1.0, count)
+                return anchor + reducer.sum(term - reducer.spread(anchor)) / xp.where(
+                    count == 0, 1.0, count
+                )
             return anchor
         weight = detach(weight)
         total = reducer.sum(weight)
@@ -174,7 +204,10 @@ def _parts(batch: Batch, givens: Known, axis: int, step: int) -> Iterator[tuple[
         shape = (*frame.shape[:axis], stop - start, *frame.shape[axis + 1 :])
         part = batch._replace(frame=frame._replace(shape=shape), columns=columns)
         if axis in frame.axes:
-            yield (part if batch.codes is None else part._replace(codes=batch.codes[start:stop])), givens
+            yield (
+                (part if batch.codes is None else part._replace(codes=batch.codes[start:stop])),
+                givens,
+            )
         else:
             each = frame.outputs // length
             yield part, {name: a[:, start * each : stop * each] for name, a in givens.items()}

@@ -77,6 +77,10 @@ class Backend:
         """Whether a compiler or transform is recording, so that values cannot be read."""
         return False
 
+    def is_capturing(self) -> bool:
+        """Whether work goes into a CUDA graph rather than to the device."""
+        return False
+
     def needs_gradient(self, *arrays: Array) -> bool:
         return False
 

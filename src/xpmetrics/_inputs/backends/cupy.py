@@ -32,6 +32,9 @@ class CuPy(Backend):
     def to_numpy(self, array: Array) -> Array:
         return array.get()
 
+    def is_capturing(self) -> bool:
+        return bool(cupy.cuda.get_current_stream(self.device.id).is_capturing())
+
     def dense(self, array: Array) -> Array:
         with self.quietly():
             return cupy.ascontiguousarray(array)

@@ -66,6 +66,9 @@ class Torch(Backend):
             or any(_has_no_memory(array) for array in arrays)
         )
 
+    def is_capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
     def needs_gradient(self, *arrays: Array) -> bool:
         return torch.is_grad_enabled() and any(array.requires_grad for array in arrays)
 

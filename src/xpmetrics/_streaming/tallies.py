@@ -1,0 +1,273 @@
+"""What an accumulator remembers: merged statistics, or copies of the samples where it must."""
+
+import abc
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy
+
+from xpmetrics._engines import Engine, Output, choose_engine, execute
+from xpmetrics._engines.base import Known
+from xpmetrics._engines.portable import absorb_state
+from xpmetrics._faults import stray_codes
+from xpmetrics._inputs.backends import NUMPY, Array, Backend
+from xpmetrics._inputs.batch import GROUPS, Batch
+from xpmetrics._inputs.frame import Frame, Shape
+from xpmetrics._plan.graph import STATISTICS, Expr, node, walk
+from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT
+from xpmetrics._plan.rules import ADDITIVE
+from xpmetrics._plan.scan import EVERY_SAMPLE, Sampling, Scan, make_scan
+from xpmetrics._request import Request, is_mergeable
+from xpmetrics._streaming.names import name_of
+
+
+class Tally(abc.ABC):
+    """The samples so far, for results of one shape, on one device."""
+
+    def __init__(self, request: Request, backend: Backend, output_shape: Shape) -> None:
+        self.request, self.backend = request, backend
+        self.frame = Frame((*output_shape, 1), (len(output_shape),), request.spec.n_groups)
+
+    @abc.abstractmethod
+    def add(self, batch: Batch, engine: Engine, output: Output | None, givens: Known) -> Array:
+        """Take in a batch. With an `output`, return the batch's own scores."""
+
+    @abc.abstractmethod
+    def scores(self, output: Output, givens: Known) -> Array: ...
+
+    @abc.abstractmethod
+    def clear(self) -> None: ...
+
+    @abc.abstractmethod
+    def merge(self, other: Self) -> None:
+        """Take in a tally of the same request, shape and backend."""
+
+    @abc.abstractmethod
+    def arrays(self) -> dict[str, Array]:
+        """The content, under lasting names. The arrays may be views of it."""
+
+    @abc.abstractmethod
+    def load(self, arrays: Mapping[str, Array]) -> None:
+        """Replace the content with NumPy `arrays`, or raise ValueError and change nothing."""
+
+    def moved_to(self, backend: Backend) -> "Tally":
+        moved = new_tally(self.request, backend, self.frame.output_shape)
+        moved.load({name: self.backend.to_numpy(array) for name, array in self.arrays().items()})
+        return moved
+
+
+def new_tally(request: Request, backend: Backend, output_shape: Shape) -> Tally:
+    kind = Moments if all(map(is_mergeable, request.outputs)) else Samples
+    return kind(request, backend, output_shape)
+
+
+@functools.lru_cache(maxsize=256)
+def streaming_scan(request: Request, sampling: Sampling, scored: bool) -> Scan:
+    statistics = [e for e in walk(request.outputs) if e.op in STATISTICS]
+    scores = request.outputs if scored else ()
+    return make_scan(sampling, statistics, (), scores, lambda e: e.op == "variable")
+
+
+@functools.lru_cache(maxsize=256)
+def _finishing_scan(request: Request) -> Scan:
+    def is_known(e: Expr) -> bool:
+        return e.op == "variable" or e.op in STATISTICS
+
+    return make_scan(EVERY_SAMPLE, (), (), request.outputs, is_known)
+
+
+class Moments(Tally):
+    """One array of constant size: a row for each statistic, then one for each carry."""
+
+    def __init__(self, request: Request, backend: Backend, output_shape: Shape) -> None:
+        super().__init__(request, backend, output_shape)
+        scan = streaming_scan(request, EVERY_SAMPLE, False)
+        self._program, self._statistics = scan.program, scan.statistics
+        self._additive = [s for s in scan.statistics if s.op in ADDITIVE]
+        with backend.lasting(), backend.quietly():
+            self.state = self._blank()
+
+    def add(self, batch: Batch, engine: Engine, output: Output | None, givens: Known) -> Array:
+        xp, request = self.backend.xp, self.request
+        stray = None if batch.codes is None else stray_codes(request, batch, may_raise=False)
+        scan = streaming_scan(request, request.sampling(batch.columns), output is not None)
+        known = {**batch.columns, **givens}
+        scores, state = engine.absorb(scan, batch, known, output or self.no_output, self.state)
+        with self.backend.quietly():
+            if stray is not None:  # its group is unknown, so every group is in doubt
+                state = xp.where(stray, math.nan, state)
+                scores = scores if output is None else xp.where(stray, math.nan, scores)
+            self._write(state)
+        return scores
+
+    @property
+    def no_output(self) -> Output:
+        return Output((0,), self.backend.float)
+
+    def scores(self, output: Output, givens: Known) -> Array:
+        backend, scan, results = (
+            self.backend,
+            _finishing_scan(self.request),
+            math.prod(self.frame.result_shape),
+        )
+        flat = backend.xp.reshape(self.state, (-1, 1, results))
+        known = {s: backend.row(flat, row) for row, s in enumerate(self._statistics)}
+        known |= {name: backend.xp.reshape(given, (1, results)) for name, given in givens.items()}
+        batch = Batch(backend, Frame((results, 1), (1,)), {})
+        return choose_engine(backend, [flat]).run(scan, batch, known, output)[0]
+
+    def clear(self) -> None:
+        with self.backend.quietly():
+            self._write(self._blank())
+
+    def merge(self, other: Self) -> None:
+        # Equal metrics may list their statistics in another order.
+        theirs, xp = other.arrays(), self.backend.xp
+        rows = [theirs[name] for name in self._names()]
+        count = len(self._statistics)
+        with self.backend.quietly():
+            carried = xp.concat(
+                [self.state[:count, ...], self.state[count:, ...] + xp.stack(rows[count:])]
+            )
+            self._write(absorb_state(self._program, self.backend, carried, rows[:count]))
+
+    def arrays(self) -> dict[str, Array]:
+        return {name: self.state[row, ...] for row, name in enumerate(self._names())}
+
+    def load(self, arrays: Mapping[str, Array]) -> None:
+        for name in self._names():
+            _check_stored(arrays, name, self.frame.result_shape)
+            if arrays[name].dtype not in ("float32", "float64"):
+                raise ValueError(f"{name!r} has dtype {arrays[name].dtype}, not float32 or float64")
+        if any((arrays[name] < 0).any() for name in ("weight", "count") if name in arrays):
+            raise ValueError("its weight or count is negative")
+        state = numpy.stack([arrays[name] for name in self._names()]).astype("float64")
+        if self.backend.float == self.backend.xp.float32:
+            self._keep_low_digits(state)
+        with self.backend.quietly():
+            self._write(self.backend.widen(self.backend.from_numpy(state)))
+
+    def _keep_low_digits(self, state: Array) -> None:
+        """Move what float32 cannot hold of a pivot into its offset."""
+        rows = {statistic: row for row, statistic in enumerate(self._statistics)}
+        for statistic, row in rows.items():
+            if statistic.op == "pivot":
+                with NUMPY.quietly():
+                    state[rows[node("offset", statistic.args)]] += state[row] - state[row].astype(
+                        "float32"
+                    )
+
+    def _names(self) -> list[str]:
+        return [
+            *map(name_of, self._statistics),
+            *(f"carry of {name_of(s)}" for s in self._additive),
+        ]
+
+    def _blank(self) -> Array:
+        backend, shape = self.backend, self.frame.result_shape
+        values = (*self._program.identity, *[0.0] * len(self._additive))
+        rows = {
+            v: backend.xp.full(shape, v, dtype=backend.float, device=backend.device)
+            for v in set(values)
+        }
+        return backend.xp.stack([rows[value] for value in values])
+
+    def _write(self, state: Array) -> None:
+        """In place where arrays allow, since a captured CUDA graph knows the address."""
+        if not self.backend.mutable:
+            self.state = state
+        elif state is not self.state:
+            self.state[...] = state
+
+
+class Samples(Tally):
+    """A copy of every batch, each column as (outputs, samples)."""
+
+    def __init__(self, request: Request, backend: Backend, output_shape: Shape) -> None:
+        super().__init__(request, backend, output_shape)
+        self._batches: list[dict[Expr, Array]] = []
+
+    def add(self, batch: Batch, engine: Engine, output: Output | None, givens: Known) -> Array:
+        xp = self.backend.xp
+        with self.backend.lasting(), self.backend.quietly():
+            rows = {name: batch.as_rows(column) for name, column in batch.columns.items()}
+            if batch.codes is not None:
+                rows[GROUPS] = batch.codes[None, :]
+            copies = {name: xp.asarray(array, copy=True) for name, array in rows.items()}
+        scores = None if output is None else self._scores_of(batch, output, givens)
+        self._batches.append(copies)
+        return scores
+
+    def scores(self, output: Output, givens: Known) -> Array:
+        backend, xp = self.backend, self.backend.xp
+        with backend.quietly():
+            if not self._batches:
+                return xp.full(output.shape, math.nan, dtype=output.dtype, device=backend.device)
+            columns = self._joined()
+        codes = columns.pop(GROUPS)[0, :] if GROUPS in columns else None
+        frame = Frame(tuple(next(iter(columns.values())).shape), (1,), self.frame.n_groups)
+        return self._scores_of(Batch(backend, frame, columns, codes), output, givens)
+
+    def clear(self) -> None:
+        self._batches = []
+
+    def merge(self, other: Self) -> None:
+        self._batches += other._batches  # never written to, so they can be shared
+
+    def arrays(self) -> dict[str, Array]:
+        with self.backend.quietly():
+            return {name_of(name): array for name, array in self._joined().items()}
+
+    def load(self, arrays: Mapping[str, Array]) -> None:
+        if not arrays:
+            self._batches = []
+            return
+        names = [*self.request.data, *([GROUPS] if self.frame.n_groups else [])]
+        names += [name for name in (SAMPLE_WEIGHT, MASK) if name_of(name) in arrays]
+        samples = next(iter(arrays.values())).shape[-1:]
+        for name in names:
+            _check_stored(
+                arrays, name_of(name), (1 if name is GROUPS else self.frame.outputs, *samples)
+            )
+            kinds = {GROUPS: "iu", MASK: "b"}.get(name, "biuf")
+            if arrays[name_of(name)].dtype.kind not in kinds:
+                raise ValueError(f"{name_of(name)!r} has dtype {arrays[name_of(name)].dtype}")
+        with self.backend.lasting():
+            self._batches = [
+                {name: self.backend.from_numpy(arrays[name_of(name)].copy()) for name in names}
+            ]
+
+    def _scores_of(self, batch: Batch, output: Output, givens: Known) -> Array:
+        engine = choose_engine(self.backend, batch.columns.values())
+        scores = execute(self.request.plan(batch.columns), batch, engine, output, givens)
+        stray = None if batch.codes is None else stray_codes(self.request, batch, may_raise=False)
+        return scores if stray is None else self.backend.xp.where(stray, math.nan, scores)
+
+    def _joined(self) -> dict[Expr, Array]:
+        xp, joined = self.backend.xp, {}
+        for name in dict.fromkeys(name for batch in self._batches for name in batch):
+            # A batch that came without weights or a mask counts in full.
+            parts: list[Any] = [
+                batch[name]
+                if name in batch
+                else xp.ones_like(next(iter(batch.values())), dtype=xp.bool)
+                for batch in self._batches
+            ]
+            if len({part.dtype for part in parts}) > 1:
+                common = (
+                    xp.arange(0, device=self.backend.device).dtype
+                    if name is GROUPS
+                    else self.backend.float
+                )
+                parts = [xp.astype(part, common) for part in parts]
+            joined[name] = xp.concat(parts, axis=1) if len(parts) > 1 else parts[0]
+        return joined
+
+
+def _check_stored(arrays: Mapping[str, Array], name: str, shape: Shape) -> None:
+    if name not in arrays:
+        raise ValueError(f"it lacks {name!r}")
+    if arrays[name].shape != shape:
+        raise ValueError(f"{name!r} has shape {arrays[name].shape}, not {shape}")
