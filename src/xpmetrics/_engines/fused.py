@@ -39,10 +39,11 @@ class Task(NamedTuple):
     def score_dtype(self) -> str:
         return self.backend.dtype_name(self.output.dtype)
 
-    @property
-    def lead(self) -> int:
-        """The operand that takes most memory traffic, whose order the loops should follow."""
-        return _lead(self.dtypes, self.sample_axes + self.result_axes)
+    def distance(self, axis: Axis) -> float:
+        """How far a step along `axis` moves in the array with most traffic: loops follow it."""
+        if not self.dtypes:
+            return 0
+        return _distance(axis, _lead(self.dtypes, self.sample_axes + self.result_axes))
 
 
 class FusedEngine(Engine):
@@ -104,7 +105,7 @@ class FusedEngine(Engine):
         ]
         if len(axes) > 1 and storages:
             lead = _lead(dtypes, axes)
-            axes.sort(key=lambda axis: -(abs(axis.strides[lead]) or math.inf))
+            axes.sort(key=lambda axis: -_distance(axis, lead))
         samples = _joined([axis for axis in axes if not axis.result_stride])
         results = _joined([axis for axis in axes if axis.result_stride])
         storage = None if codes is None else backend.storage(codes)
@@ -133,6 +134,10 @@ def _lead(dtypes: Sequence[str], axes: Sequence[Axis]) -> int:
         return ELEMENT_SIZES[dtypes[index]] * math.prod(a.size for a in axes if a.strides[index])
 
     return max(range(len(dtypes)), key=traffic)
+
+
+def _distance(axis: Axis, array: int) -> float:
+    return abs(axis.strides[array]) or math.inf
 
 
 def _joined(axes: list[Axis]) -> list[Axis]:

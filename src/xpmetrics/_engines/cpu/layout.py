@@ -166,10 +166,7 @@ def _assign_axes(task: Task) -> tuple[Axis, Axis, list[Axis], list[Axis]]:
         return samples[0], groups, results, []
     if len(samples) == 1 and not results:
         return samples[0], nothing, [], []
-
-    def distance(axis: Axis) -> float:
-        return (abs(axis.strides[task.lead]) or math.inf) if task.dtypes else 0
-
+    distance = task.distance
     nearest = min(map(distance, samples + results))
     if samples[-1].size >= LONG_AXIS and distance(samples[-1]) == nearest:
         return samples.pop(), nothing, results, samples
