@@ -47,17 +47,17 @@ class Ending:
             shape = shape or (1,)
         if frame.n_groups is not None:
             shape = (frame.n_groups, *shape)
-        self._result = Output(shape if spec.single else (len(request.keys), *shape), dtype)
+        self.result = Output(shape if spec.single else (len(request.keys), *shape), dtype)
         self.averages = spec.multioutput != "raw_values" and (
             spec.multioutput != "uniform_average" or frame.outputs != 1
         )
         raw = Output((len(request.outputs), *frame.result_shape), backend.float)
-        self.output = raw if self.averages else self._result
-        self.is_numpy_scalar = backend is NUMPY and not self._result.shape
+        self.output = raw if self.averages else self.result
+        self.is_numpy_scalar = backend is NUMPY and not self.result.shape
 
     def __call__(self, scores: Array, engine: Engine, extras: Extras) -> Any:
         if self.averages:
-            scores = self._averaged(scores, engine, extras)
+            scores = self.averaged(scores, engine, extras)
         if not self._request.spec.single:
             return Scores(self._request.keys, scores)
         return scores[()] if self.is_numpy_scalar else scores
@@ -67,7 +67,7 @@ class Ending:
         if isinstance(multioutput := self._request.spec.multioutput, Series):
             self._shares(extras[multioutput.position])
 
-    def _averaged(self, scores: Array, engine: Engine, extras: Extras) -> Array:
+    def averaged(self, scores: Array, engine: Engine, extras: Extras) -> Array:
         multioutput = self._request.spec.multioutput
         by_variance = multioutput == "variance_weighted"
         columns = {_SCORE: scores}
@@ -76,7 +76,7 @@ class Ending:
         elif isinstance(multioutput, Series):
             columns[_SHARE] = self._shares(extras[multioutput.position])
         batch = Batch(self._backend, Frame(tuple(columns[_SCORE].shape), (2,)), columns)
-        return execute(_average(_SHARE in columns, by_variance), batch, engine, self._result)
+        return execute(_average(_SHARE in columns, by_variance), batch, engine, self.result)
 
     def _shares(self, weights: Any) -> Array:
         backend, shape = self._backend, self._frame.output_shape or (1,)

@@ -1,7 +1,9 @@
 """Several metrics in one read of the data."""
 
+from sys import modules
 from typing import Any
 
+from xpmetrics._compiling import DYNAMO, graph_builder
 from xpmetrics._engines import choose_engine
 from xpmetrics._inputs.arguments import Arguments, gather
 from xpmetrics._metric import request_of
@@ -32,6 +34,9 @@ def evaluate(
     evs     0.957173
     mae     0.5
     """
+    if DYNAMO in modules and (graph := graph_builder()):
+        arguments = y_true, y_pred, sample_weight, where, groups
+        return graph.score(metrics, options, arguments, single=False)  # type: ignore[no-any-return]
     request, extras = request_of(metrics, options, False)
     return score(request, y_true, y_pred, sample_weight, where, groups, extras)  # type: ignore[no-any-return]
 

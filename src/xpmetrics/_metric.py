@@ -3,10 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
+from sys import modules
 from typing import Any, Literal, Protocol
 
 from xpmetrics._cache import remember
 from xpmetrics._catalogue import Definition, Direction, register
+from xpmetrics._compiling import DYNAMO, graph_builder
 from xpmetrics._inputs.batch import Members
 from xpmetrics._request import OPTIONS, Extras, Metrics, Request, parse
 from xpmetrics._scoring import score
@@ -41,12 +43,19 @@ _PLAIN = frozenset({str, int, float, bool, type(None), type(OPTIONS["axis"])})
 _requests: dict[Hashable, Request] = {}
 
 
+class _Memo(list[Request]):
+    """Pickles as empty: by value, a metric and its request would each need the other first."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Memo, ()
+
+
 def request_of(
     metrics: Metrics, options: Mapping[str, Any], single: bool
 ) -> tuple[Request, Extras]:
     """`parse`, skipped for metrics and options that were seen before and cannot change."""
     listed = tuple(metrics) if type(metrics) is list else metrics
-    key = listed, single, *options.items(), *map(type, options.values())
+    key: Hashable = listed, single, *options.items(), *map(type, options.values())
     try:
         return _requests[key], ()
     except (KeyError, TypeError):
@@ -88,6 +97,8 @@ def metric(
     >>> float(mean_cubed_error([1, 2], [1, 4]))
     4.0
     """
+    if not all(isinstance(name, str) for name in short_names):
+        raise TypeError(f"short names must be strings, got {short_names}; use it as a decorator")
     if direction not in ("lower", "higher", "nearest", None):
         raise ValueError(
             f"direction must be 'lower', 'higher', 'nearest' or None, got {direction!r}"
@@ -99,7 +110,7 @@ def metric(
         definition = Definition(
             formula, short_names, best, direction, variance_weighted, series, members
         )
-        default: list[Request] = []
+        default = _Memo()
 
         def function(
             y_true: Any,
@@ -110,6 +121,9 @@ def metric(
             groups: Any = None,
             **options: Any,
         ) -> Any:
+            if DYNAMO in modules and (graph := graph_builder()):
+                arguments = y_true, y_pred, sample_weight, where, groups
+                return graph.score(function, options, arguments, single=True)
             if default and not options:
                 return score(default[0], y_true, y_pred, sample_weight, where, groups, ())
             request, extras = request_of(function, options, True)
@@ -117,6 +131,8 @@ def metric(
                 default.append(request)
             return score(request, y_true, y_pred, sample_weight, where, groups, extras)
 
+        # Tracebacks name a function by its code, and torch.compile tells functions apart by it.
+        function.__code__ = function.__code__.replace(co_name=formula.__name__)
         functools.update_wrapper(
             function, formula, assigned=("__module__", "__name__", "__qualname__", "__doc__")
         )

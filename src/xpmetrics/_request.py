@@ -1,9 +1,11 @@
 """What a caller asks for, apart from the data: metrics, their parameters and the options."""
 
+import enum
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy
@@ -59,6 +61,7 @@ class Spec(NamedTuple):
     n_groups: int | None
     single: bool  # the result is one array, not a mapping
     wide: bool = False  # the result keeps the widest float, since more arithmetic follows
+    compiled: bool = False  # the call is part of a compiled graph, where bad values give NaN
 
 
 class Request:
@@ -125,8 +128,13 @@ class Request:
         return where(valid, score, math.nan)
 
 
-@functools.lru_cache(maxsize=512)
 def request_for(spec: Spec) -> Request:
+    # 1, 1.0 and True are equal, but a formula can tell them apart.
+    return _request_for(spec, repr([(ask.key, ask.parameters) for ask in spec.asks]))
+
+
+@functools.lru_cache(maxsize=512)
+def _request_for(spec: Spec, spelling: str) -> Request:
     return Request(spec)
 
 
@@ -147,25 +155,23 @@ def parse(
     """Check the metrics and options of a call. Keywords beyond `OPTIONS` go to the metrics."""
     extras: list[Any] = []
 
-    def frozen(value: Any, is_array: bool) -> Any:
-        if is_array and value is not None:
-            extras.append(value)
-            return Series(len(extras) - 1)
-        if getattr(value, "shape", None) == ():
-            return value.item()
-        return tuple(value) if isinstance(value, list) else value
+    def frozen(name: str, value: Any, is_array: bool) -> Any:
+        if not is_array or value is None:
+            return _unchanging(name, value)
+        extras.append(value)
+        return Series(len(extras) - 1)
 
-    axis, multioutput, nan_policy, n_groups = ((OPTIONS | options)[name] for name in OPTIONS)
+    axis, multioutput, nan_policy, n_groups = itertools.starmap(options.get, OPTIONS.items())
     shared = {name: value for name, value in options.items() if name not in OPTIONS}
     unclaimed = set(shared)
     asks = []
     for key, metric in _keyed(metrics):
         function, own = resolve(metric)
         definition = definition_of(function)
+        unclaimed -= definition.parameters.keys() - own.keys()
         own = {name: shared[name] for name in shared if name in definition.parameters} | own
-        unclaimed -= definition.parameters.keys()
         _check_parameters(function, own)
-        parameters = ((name, frozen(own[name], name in definition.series)) for name in sorted(own))
+        parameters = ((n, frozen(n, own[n], n in definition.series)) for n in sorted(own))
         asks.append(Ask(key, function, tuple(parameters)))
     if unclaimed:
         called = f"{asks[0].function.__name__}()" if single else "the metrics asked for"
@@ -180,16 +186,33 @@ def parse(
     elif isinstance(multioutput, str):
         _check_average(multioutput, asks)
     else:
-        multioutput = frozen(multioutput, is_array=True)
+        multioutput = frozen("multioutput", multioutput, is_array=True)
     spec = Spec(tuple(asks), checked_axis(axis), multioutput, nan_policy, n_groups, single)
     return request_for(spec), tuple(extras)
+
+
+def _unchanging(name: str, value: Any) -> Any:
+    """A formula is traced once for each value of a parameter, so the value must not change."""
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    if type(value) in (list, tuple):
+        return tuple(_unchanging(name, part) for part in value)
+    if hasattr(value, "shape"):
+        raise TypeError(f"{name} has shape {tuple(value.shape)}; pass one number")
+    by_value = isinstance(value, Hashable) and type(value).__hash__ is not object.__hash__
+    if not (by_value or value is None or callable(value) or isinstance(value, enum.Enum)):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}; pass a number, a string or a tuple of them"
+        )
+    return value
 
 
 def _keyed(metrics: Metrics) -> list[tuple[str, MetricLike]]:
     if isinstance(metrics, Mapping):
         keyed = list(metrics.items())
     else:
-        many = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
+        is_one = isinstance(metrics, str) or not isinstance(metrics, Iterable)
+        many: Any = [metrics] if is_one else metrics
         keyed = [(m if isinstance(m, str) else resolve(m)[0].__name__, m) for m in many]
     keys = [key for key, _ in keyed]
     if not keys:

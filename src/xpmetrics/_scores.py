@@ -20,7 +20,8 @@ class Scores(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         if key not in self._keys:
             raise KeyError(f"{key!r} is not among the scores: {', '.join(map(str, self._keys))}")
-        return (backend_of(self._stacked) or NUMPY).row(self._stacked, self._keys.index(key))
+        row = self._stacked[self._keys.index(key), ...]
+        return row[()] if isinstance(row, numpy.ndarray) else row
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._keys)

@@ -12,6 +12,7 @@ from typing import Any
 from xpmetrics._cache import remember
 from xpmetrics._ending import Ending
 from xpmetrics._engines import FusedEngine, choose_engine, execute, forced_engine
+from xpmetrics._engines.execute import with_gradient
 from xpmetrics._faults import has_nan, raise_if_faulty, stray_codes
 from xpmetrics._inputs.arguments import Arguments, as_array, gather
 from xpmetrics._inputs.backends import FINGERPRINTS, Array, Backend
@@ -48,7 +49,7 @@ def score(
         return call(y, p, weight, mask, codes, extras)
 
     given = Arguments(y, p, weight, mask, codes)
-    backend, arguments = gather(given, request.spec.axis, members=bool(request.members))
+    backend, arguments = gather(given, request.spec.axis, members=bool(request.members), extras=extras)
     if codes is not None and request.spec.n_groups is None:
         request = request.replace(n_groups=count_groups(backend, arguments.groups))
     try:
@@ -152,13 +153,15 @@ def _prepare(request: Request, backend: Backend, arguments: Arguments) -> Call:
         return ending(scores, engine, extras)
 
     is_one_launch = len(plan.stages) == 1 and not (
-        request.members or request.naive_scores or frame.n_groups or backend.needs_gradient(*arrays)
+        request.members or request.naive_scores or frame.n_groups
     )
     if not (is_one_launch and isinstance(engine, FusedEngine)):
         return general
 
     scan = plan.stages[0].scan
     launch, pick = engine.launcher(scan, sample, sample.columns, output), pick_operands(scan)
+    if backend.needs_gradient(*arrays):
+        launch = with_gradient(launch, plan, sample, engine, output)
     is_scalar = ending.is_numpy_scalar and not ending.averages
 
     def direct(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
@@ -172,7 +175,7 @@ def _prepare(request: Request, backend: Backend, arguments: Arguments) -> Call:
 
 def _may_raise(request: Request, backend: Backend, arrays: list[Array]) -> bool:
     """Errors about values need the values: on the host, or where the caller agreed to wait."""
-    wanted = backend.on_host or request.spec.nan_policy == "raise"
+    wanted = (backend.on_host and not request.spec.compiled) or request.spec.nan_policy == "raise"
     if wanted and backend.is_traced(*arrays):
         if request.spec.nan_policy == "raise":
             raise ValueError("nan_policy='raise' cannot read values under a compiler or transform")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from xpmetrics._engines.base import Engine, Known, Output
-from xpmetrics._engines.portable import PORTABLE
+from xpmetrics._engines.fused import FusedEngine, Launch
 from xpmetrics._inputs.backends import Array
 from xpmetrics._inputs.batch import Batch
 from xpmetrics._plan.graph import Expr
@@ -18,11 +18,21 @@ def execute(
     if givens:
         # Kernels index a given as a dense table.
         known |= {name: batch.backend.dense(value) for name, value in givens.items()}
-    if engine is not PORTABLE and batch.backend.needs_gradient(*known.values()):
+    if batch.backend.needs_gradient(*known.values()):
         from xpmetrics._engines import autograd
 
         return autograd.execute(plan, batch, engine, output, known, run_stages)
     return run_stages(plan, batch, engine, output, known)[0]
+
+
+def with_gradient(
+    launch: Launch, plan: Plan, batch: Batch, engine: FusedEngine, output: Output
+) -> Launch:
+    """The launch of a plan with one stage, made differentiable."""
+    from xpmetrics._engines.autograd import Differentiable
+
+    known = {operand: batch.columns[operand] for operand in plan.stages[0].scan.operands}
+    return Differentiable(plan, batch, engine, output, known, run_stages, launch)
 
 
 def run_stages(
