@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from xpmetrics._engines import use_engine
+from xpmetrics._engines import choose_engine, use_engine
 from xpmetrics._engines.order import run_steps
 from xpmetrics._inputs.backends import NUMPY, backend_of
 from xpmetrics._plan.graph import constant, node, variable
@@ -48,7 +48,8 @@ def run(library, steps, x, y=None, weights=None, groups=None, level=None):
         grouping = groups and (codes, groups[1])
         values = {key: a for key, a in {X: x, Y: y, LEVEL: level}.items() if a is not None}
         with library.quietly():
-            return run_steps(library, steps, values, weights, grouping, ())
+            on_host = library is NUMPY and choose_engine(library, [x]).name == "cpu"
+            return run_steps(library, steps, values, weights, grouping, (), on_host)
 
     if library.name == "JAX":  # one program compiles much sooner than its operations one by one
         call = pytest.importorskip("jax").jit(call)
@@ -281,7 +282,7 @@ def test_inputs_are_only_read_whatever_their_strides(engine, weighted):
     for steps in (STEPS, quantile(0.5), [MEAN_DIFFERENCE]):
         expected = run(NUMPY, steps, x, y, weights)
         for values, disposable in (({X: x, Y: y}, ()), ({X: x.copy(), Y: y.copy()}, {X, Y})):
-            found = run_steps(NUMPY, steps, values, weights, None, disposable)
+            found = run_steps(NUMPY, steps, values, weights, None, disposable, on_host=True)
             for a, b in zip(found, expected, strict=True):
                 np.testing.assert_allclose(a, b, rtol=1e-14)
     np.testing.assert_array_equal(x, before)

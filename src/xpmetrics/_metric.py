@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Hashable, Mapping
 from sys import modules
 from typing import Any, Literal, Protocol
@@ -40,7 +41,8 @@ class Metric(Protocol):
 
 _COMMON = {"sample_weight": None, "where": None, "groups": None} | OPTIONS
 _PLAIN = frozenset({str, int, float, bool, type(None), type(OPTIONS["axis"])})
-_requests: dict[Hashable, Request] = {}
+# Each with the names of the options that hold its extras.
+_requests: dict[Hashable, tuple[Request, list[str]]] = {}
 
 
 class _Memo(list[Request]):
@@ -53,19 +55,43 @@ class _Memo(list[Request]):
 def request_of(
     metrics: Metrics, options: Mapping[str, Any], single: bool
 ) -> tuple[Request, Extras]:
-    """`parse`, skipped for metrics and options that were seen before and cannot change."""
-    listed = tuple(metrics) if type(metrics) is list else metrics
-    key: Hashable = listed, single, *options.items(), *map(type, options.values())
-    try:
-        return _requests[key], ()
-    except (KeyError, TypeError):
-        pass
+    """`parse`, skipped for metrics and options that were seen before. Arrays may differ."""
+    key = single, _identity(metrics), *map(_option_key, options.items())
+    if found := _requests.get(key):
+        return found[0], tuple([options[name] for name in found[1]])
     request, extras = parse(metrics, options, single=single)
-    names = listed if type(listed) is tuple else (listed,)
-    if all(isinstance(name, str) or inspect.isfunction(name) for name in names):
-        if not extras and _PLAIN.issuperset(map(type, options.values())):
-            remember(_requests, key, request)
+    arrays = [name for name, value in options.items() if _option_key((name, value))[2:] == ()]
+    sources = [name for extra in extras for name in arrays if options[name] is extra]
+    if key[1] is not None and len(sources) == len(extras) and set(sources) == set(arrays):
+        remember(_requests, key, (request, sources))
     return request, extras
+
+
+def _option_key(option: tuple[str, Any]) -> tuple[Any, ...]:
+    """The name, the type and, if it cannot change, the value."""
+    name, value = option
+    if type(value) in _PLAIN or (type(value) is tuple and {int}.issuperset(map(type, value))):
+        return name, type(value), value
+    return name, type(value)
+
+
+def _identity(metrics: Any) -> Hashable:
+    """A key that equals another only for the same metrics, or None."""
+    kind = type(metrics)
+    if kind is str or kind is types.FunctionType:
+        return metrics  # type: ignore[no-any-return]
+    if kind is functools.partial and not metrics.args:
+        keywords = [
+            key if len(key) == 3 else None for key in map(_option_key, metrics.keywords.items())
+        ]
+        parts = [_identity(metrics.func), *keywords]
+    elif kind is list or kind is tuple:
+        parts = [metric if type(metric) is str else _identity(metric) for metric in metrics]
+    elif kind is dict:
+        parts = [*map(_identity, metrics), *map(_identity, metrics.values())]
+    else:
+        return None
+    return None if None in parts else (kind, *parts)
 
 
 def metric(

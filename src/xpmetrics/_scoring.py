@@ -13,6 +13,7 @@ from xpmetrics._cache import remember
 from xpmetrics._ending import Ending
 from xpmetrics._engines import FusedEngine, choose_engine, execute, forced_engine
 from xpmetrics._engines.execute import with_gradient
+from xpmetrics._engines.runner import Picker, make_runner, picker
 from xpmetrics._faults import has_nan, raise_if_faulty, stray_codes
 from xpmetrics._inputs.arguments import Arguments, as_array, gather
 from xpmetrics._inputs.backends import FINGERPRINTS, Array, Backend
@@ -49,7 +50,9 @@ def score(
         return call(y, p, weight, mask, codes, extras)
 
     given = Arguments(y, p, weight, mask, codes)
-    backend, arguments = gather(given, request.spec.axis, members=bool(request.members), extras=extras)
+    backend, arguments = gather(
+        given, request.spec.axis, members=bool(request.members), extras=extras
+    )
     if codes is not None and request.spec.n_groups is None:
         request = request.replace(n_groups=count_groups(backend, arguments.groups))
     try:
@@ -80,12 +83,9 @@ def check_frame(request: Request, frame: Frame) -> None:
         )
 
 
-def pick_operands(scan: Scan) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+def pick_operands(scan: Scan) -> Picker:
     """Selects a scan's operands from the arguments. Fitting them to a frame moves no pointer."""
-    positions = [_POSITIONS[operand] for operand in scan.operands]
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return lambda arguments: tuple(arguments[position] for position in positions)
+    return picker([_POSITIONS[operand] for operand in scan.operands])
 
 
 def naive_scores(
@@ -119,8 +119,9 @@ def naive_scores(
         later, earlier = values[*before, period:, ...], values[*before, :-period, ...]
         inner = request.naive_request(metric, axis)
         scale = backend.widen(score(inner, later, earlier, None, None, None, ()))
-        spread = xp.broadcast_to(scale, (frame.n_groups or 1, *frame.output_shape))
-        givens[given] = backend.dense(xp.reshape(spread, frame.result_shape))
+        if frame.n_groups or scale.shape != frame.output_shape:
+            scale = xp.broadcast_to(scale, (frame.n_groups or 1, *frame.output_shape))
+        givens[given] = backend.dense(xp.reshape(scale, frame.result_shape))
     return givens
 
 
@@ -152,16 +153,28 @@ def _prepare(request: Request, backend: Backend, arguments: Arguments) -> Call:
             raise_if_faulty(request, batch)
         return ending(scores, engine, extras)
 
-    is_one_launch = len(plan.stages) == 1 and not (
-        request.members or request.naive_scores or frame.n_groups
-    )
-    if not (is_one_launch and isinstance(engine, FusedEngine)):
+    if (
+        request.members
+        or request.naive_scores
+        or frame.n_groups
+        or not isinstance(engine, FusedEngine)
+    ):
         return general
-
-    scan = plan.stages[0].scan
-    launch, pick = engine.launcher(scan, sample, sample.columns, output), pick_operands(scan)
-    if backend.needs_gradient(*arrays):
-        launch = with_gradient(launch, plan, sample, engine, output)
+    if len(plan.stages) == 1:
+        scan = plan.stages[0].scan
+        launch, pick = engine.launcher(scan, sample, sample.columns, output), pick_operands(scan)
+        if backend.needs_gradient(*arrays):
+            launch = with_gradient(launch, plan, sample, engine, output)
+    elif backend.needs_gradient(*arrays) or any(
+        map(operator.is_not, sample.columns.values(), arrays)
+    ):
+        return general
+    else:  # the arguments fit the frame as they are
+        run = make_runner(plan, sample, engine, output, sample.columns)
+        launch, pick = (
+            lambda arrays: run(arrays)[0],
+            picker([_POSITIONS[name] for name in sample.columns]),
+        )
     is_scalar = ending.is_numpy_scalar and not ending.averages
 
     def direct(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:

@@ -1,7 +1,7 @@
 """What an engine does: run one scan over one batch."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xpmetrics._inputs.backends import Array
@@ -11,6 +11,9 @@ from xpmetrics._plan.scan import Scan
 
 # Columns, as in a batch, and summaries of shape (groups, outputs).
 Known = Mapping[Expr, Array]
+# A scan as a function of its operands, its givens and the codes if any. It returns the scores, as
+# (score, group, output) in C order, and the stores as rows.
+Bound = Callable[[Sequence[Array]], tuple[Array, Sequence[Array]]]
 
 
 class Output(NamedTuple):
@@ -24,10 +27,13 @@ class Engine(abc.ABC):
     name: str
 
     @abc.abstractmethod
+    def bind(self, scan: Scan, batch: Batch, operands: Known, output: Output) -> Bound:
+        """Prepare for arrays that lie in memory as these do. The result keeps none of them."""
+
     def run(
         self, scan: Scan, batch: Batch, known: Known, output: Output
     ) -> tuple[Array, Sequence[Array]]:
-        """Return the scores, as (score, group, output) in C order, and the stores as rows."""
+        return self.bind(scan, batch, known, output)(inputs_of(scan, batch, known))
 
     @abc.abstractmethod
     def absorb(
@@ -37,3 +43,8 @@ class Engine(abc.ABC):
 
         A state has the shape (statistics + carries, groups, outputs).
         """
+
+
+def inputs_of(scan: Scan, batch: Batch, known: Known) -> list[Array]:
+    arrays = [known[name] for name in (*scan.operands, *scan.givens)]
+    return arrays if batch.codes is None else [*arrays, batch.codes]

@@ -1,13 +1,16 @@
-"""Runs a plan, stage by stage, on any engine."""
+"""Scores a batch by a plan, with gradients where they are needed."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
+from xpmetrics._cache import remember
 from xpmetrics._engines.base import Engine, Known, Output
 from xpmetrics._engines.fused import FusedEngine, Launch
+from xpmetrics._engines.runner import Runner, make_runner
 from xpmetrics._inputs.backends import Array
 from xpmetrics._inputs.batch import Batch
-from xpmetrics._plan.graph import Expr
-from xpmetrics._plan.plan import Plan, Stage
+from xpmetrics._plan.plan import Plan
+
+_runners: dict[Hashable, Runner] = {}
 
 
 def execute(
@@ -39,36 +42,11 @@ def run_stages(
     plan: Plan, batch: Batch, engine: Engine, output: Output, known: Known
 ) -> tuple[Array, Sequence[Array]]:
     """Return the scores and the stores of the last stage."""
-    backend, known = batch.backend, dict(known)
-    for stage in plan.stages[:-1]:
-        scan, rows = stage.scan, {}
-        if scan.scores or scan.stores:
-            summaries = Output((len(scan.scores), *batch.frame.result_shape), backend.float)
-            scores, stores = engine.run(scan, batch, known, summaries)
-            known.update(
-                {name: backend.row(scores, index) for index, name in enumerate(scan.scores)}
-            )
-            rows = dict(zip(scan.stores, stores, strict=True))
-        if stage.steps:
-            with backend.quietly():
-                known.update(_run_steps(stage, plan.sampling.weight, batch, known, rows))
-    return engine.run(plan.stages[-1].scan, batch, known, output)
-
-
-def _run_steps(
-    stage: Stage, weight: Expr, batch: Batch, known: Known, stored: dict[Expr, Array]
-) -> Known:
-    from xpmetrics._engines.order import run_steps
-
-    values = dict(stored)
-    for step in stage.steps:
-        for arg in step.args:
-            if arg not in values and arg.op != "constant":
-                values[arg] = batch.as_rows(known[arg]) if arg.per_sample else known[arg]
-    groups = None if batch.codes is None else (batch.codes, batch.frame.result_shape[0])
-    disposable = stored.keys() - {weight}
-    results = run_steps(batch.backend, stage.steps, values, stored.get(weight), groups, disposable)
-    return {
-        step: batch.from_rows(result) if step.per_sample else batch.backend.dense(result)
-        for step, result in zip(stage.steps, results, strict=True)
-    }
+    arrays = [*known.values()] if batch.codes is None else [*known.values(), batch.codes]
+    if not isinstance(engine, FusedEngine):
+        return make_runner(plan, batch, engine, output, known)(arrays)
+    layout = *known, *map(batch.backend.describe, arrays)
+    key = plan, batch.backend, batch.frame, engine, output, layout
+    if (run := _runners.get(key)) is None:
+        run = remember(_runners, key, make_runner(plan, batch, engine, output, known))
+    return run(arrays)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from xpmetrics._engines.base import Engine, Known, Output
+from xpmetrics._engines.base import Bound, Engine, Known, Output, inputs_of
 from xpmetrics._inputs.backends import Array, Backend, Storage
 from xpmetrics._inputs.backends.base import ELEMENT_SIZES, Description
 from xpmetrics._inputs.batch import Batch
@@ -60,24 +60,28 @@ class FusedEngine(Engine):
         codes = None if batch.codes is None else backend.describe(batch.codes)
         return self._launcher(scan, backend, batch.frame, operands, codes, output, absorbs)
 
-    def run(
-        self, scan: Scan, batch: Batch, known: Known, output: Output
-    ) -> tuple[Array, Sequence[Array]]:
-        stores = []
-        if scan.stores:
-            allocate = batch.backend.allocator(
-                (batch.frame.outputs, batch.frame.samples), output.dtype
-            )
-            with batch.backend.quietly():
-                stores = [allocate() for _ in scan.stores]
-        launch = self.launcher(scan, batch, known, output)
-        return launch(_arrays(scan, batch, known, stores)), stores
+    def bind(self, scan: Scan, batch: Batch, operands: Known, output: Output) -> Bound:
+        launch, backend, frame = (
+            self.launcher(scan, batch, operands, output),
+            batch.backend,
+            batch.frame,
+        )
+        if not scan.stores:
+            return lambda arrays: (launch(arrays), ())
+        allocate = backend.allocator((frame.outputs, frame.samples), output.dtype)
+        first = len(scan.operands)
+
+        def run(arrays: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
+            stores = [allocate() for _ in scan.stores]
+            return launch([*arrays[:first], *stores, *arrays[first:]]), stores
+
+        return run
 
     def absorb(
         self, scan: Scan, batch: Batch, known: Known, output: Output, state: Array
     ) -> tuple[Array, Array]:
         launch = self.launcher(scan, batch, known, output, absorbs=True)
-        return launch([*_arrays(scan, batch, known, []), state]), state
+        return launch([*inputs_of(scan, batch, known), state]), state
 
     def _make_launcher(
         self,
@@ -112,13 +116,6 @@ class FusedEngine(Engine):
         return self._prepare(
             Task(scan, backend, frame, dtypes, samples, results, storage, output, absorbs)
         )
-
-
-def _arrays(scan: Scan, batch: Batch, known: Known, stores: list[Array]) -> list[Array]:
-    arrays = [known[operand] for operand in scan.operands] + stores
-    if scan.givens:
-        arrays += [known[given] for given in scan.givens]
-    return arrays if batch.codes is None else [*arrays, batch.codes]
 
 
 def _dense(frame: Frame, order: Sequence[int], itemsize: int) -> tuple[int, ...]:

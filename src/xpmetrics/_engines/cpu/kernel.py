@@ -204,7 +204,7 @@ class _Kernel:
         closes: Value,
     ) -> None:
         """The inner loop: one vector of lanes takes `count` steps, with its run in registers."""
-        function, program, vectors, job = self.function, self.program, self.vectors, self.job
+        function, program, vectors = self.function, self.program, self.vectors
         # The last vector moves back to stay in bounds, and ignores the lanes that it reads again.
         start = lane.at_most(self.lanes - self.width).at_least(0)
         total, slot = self.totals + start * 8, self.runs + lane * (self.run_bytes // self.width)

@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Container, Mapping, Sequence
 
-from xpmetrics._engines.choice import choose_engine
 from xpmetrics._engines.order.portable import Column
 from xpmetrics._engines.order.segments import Groups, Segments
-from xpmetrics._inputs.backends import NUMPY, Array, Backend
+from xpmetrics._inputs.backends import Array, Backend
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.namespace import Pairs
 
@@ -21,35 +20,15 @@ def run_steps(
     weights: Array | None,
     groups: tuple[Array, int] | None,
     disposable: Container[Expr],
+    on_host: bool = False,
 ) -> list[Array]:
     """One result per step: (outputs, samples) or, for a summary, (groups, outputs).
 
     Terms and `weights` are (outputs, samples). Only `disposable` terms may be overwritten. A
     sample with no weight or a stray code is deleted. Where a kept sample or a weight is invalid,
-    or a group is empty, the result is arbitrary. Call this within `backend.quietly()`.
+    or a group is empty, the result is arbitrary. Call this within `backend.quietly()`. With
+    `on_host`, the arrays are NumPy's and the CPU engine's compiled loops may serve.
     """
-    arrays = [*values.values()] if weights is None else [*values.values(), weights]
-    on_host = choose_engine(backend, arrays).name == "cpu" and not backend.needs_gradient(*arrays)
-    if on_host and backend is not NUMPY:
-        view = backend.to_numpy
-        values = {term: view(array) for term, array in values.items()}
-        weights = None if weights is None else view(weights)
-        groups = groups and (view(groups[0]), groups[1])
-        with NUMPY.quietly():
-            found = _run(NUMPY, steps, values, weights, groups, disposable, on_host)
-        return [backend.xp.from_numpy(result) for result in found]
-    return _run(backend, steps, values, weights, groups, disposable, on_host)
-
-
-def _run(
-    backend: Backend,
-    steps: Sequence[Expr],
-    values: Mapping[Expr, Array],
-    weights: Array | None,
-    groups: tuple[Array, int] | None,
-    disposable: Container[Expr],
-    on_host: bool,
-) -> list[Array]:
     size = values[steps[0].args[0]].shape[1]
     segments = Segments(backend, size) if groups is None else Groups(backend, *groups)
     kind = _host_column() if on_host and groups is None else Column

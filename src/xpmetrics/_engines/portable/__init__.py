@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from xpmetrics._engines.base import Engine, Known, Output
+from xpmetrics._engines.base import Bound, Engine, Known, Output
 from xpmetrics._engines.portable.arithmetic import Arithmetic, arithmetic
 from xpmetrics._engines.portable.reducers import Grouped, Whole
 from xpmetrics._inputs.backends import Array, Backend
@@ -18,16 +18,21 @@ State = list[Any]  # a (groups, outputs) array per statistic, or a number that h
 class Portable(Engine):
     name = "portable"
 
-    def run(
-        self, scan: Scan, batch: Batch, known: Known, output: Output
-    ) -> tuple[Array, Sequence[Array]]:
-        with batch.backend.quietly():
-            sweep = _Sweep(scan, batch, known)
-            state, stores = sweep.over(sweep.batch, sweep.givens)
-            rows = [
-                batch.backend.xp.astype(batch.as_rows(s), output.dtype, copy=False) for s in stores
-            ]
-            return sweep.finish(state, output), rows
+    def bind(self, scan: Scan, batch: Batch, operands: Known, output: Output) -> Bound:
+        backend, frame, grouped = batch.backend, batch.frame, batch.codes is not None
+
+        def run(arrays: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
+            batch = Batch(backend, frame, {}, arrays[-1] if grouped else None)
+            known = dict(zip((*scan.operands, *scan.givens), arrays, strict=False))
+            with backend.quietly():
+                sweep = _Sweep(scan, batch, known)
+                state, stores = sweep.over(sweep.batch, sweep.givens)
+                rows = [
+                    backend.xp.astype(batch.as_rows(s), output.dtype, copy=False) for s in stores
+                ]
+                return sweep.finish(state, output), rows
+
+        return run
 
     def absorb(
         self, scan: Scan, batch: Batch, known: Known, output: Output, state: Array

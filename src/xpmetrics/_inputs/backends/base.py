@@ -1,7 +1,7 @@
 """What the rest of the package needs to know about an array library on one device."""
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
@@ -55,7 +55,7 @@ class Backend:
     def from_numpy(self, array: Array) -> Array:
         if array.dtype.kind == "f" and (array.itemsize < 4 or self.float == self.xp.float32):
             array = array.astype("float32")
-        elif array.dtype == "int64" and self.float == self.xp.float32:
+        elif array.itemsize == 8 and self.float == self.xp.float32:
             fits = numpy.array_equal(array, narrow := array.astype("int32"))
             array = narrow if fits else array.astype("float32")
         return self.xp.asarray(array, device=self.device)
@@ -72,6 +72,9 @@ class Backend:
 
     def row(self, array: Array, index: int) -> Array:
         return array[index, ...]
+
+    def unstack(self, array: Array) -> Iterable[Array]:
+        return self.xp.unstack(array)  # type: ignore[no-any-return]
 
     def is_traced(self, *arrays: Array) -> bool:
         """Whether a compiler or transform is recording, so that values cannot be read."""
@@ -106,6 +109,14 @@ class Backend:
     def allocator(self, shape: tuple[int, ...], dtype: Any) -> Callable[[], Array]:
         """A function that makes uninitialised C-ordered arrays."""
         return lambda: self.xp.empty(shape, dtype=dtype, device=self.device)
+
+    def is_viewable(self, array: Array) -> bool:
+        """Whether `view_in_numpy` needs no copy."""
+        return self.dtype_name(array.dtype) != "bfloat16"
+
+    def view_in_numpy(self, array: Array) -> Array:
+        """An array in host memory, for reading only."""
+        return self.to_numpy(array)
 
     address: Callable[[Array], int]
     # If not 0, `address` points at a header that holds the data's address at this offset.

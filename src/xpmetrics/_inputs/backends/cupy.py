@@ -44,8 +44,13 @@ class CuPy(Backend):
         return cupy.cuda.Device(self.device.id)
 
     def allocator(self, shape: tuple[int, ...], dtype: Any) -> Callable[[], Array]:
-        """The launch makes this device current before it allocates."""
-        return functools.partial(cupy.ndarray, shape, dtype)
+        def allocate() -> Array:
+            if cupy.cuda.runtime.getDevice() == self.device.id:
+                return cupy.ndarray(shape, dtype)
+            with self.quietly():
+                return cupy.ndarray(shape, dtype)
+
+        return allocate
 
 
 on_device = functools.cache(CuPy)

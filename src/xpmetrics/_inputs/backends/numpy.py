@@ -43,8 +43,10 @@ class NumPy(Backend):
     def widen(self, array: Array) -> Array:
         return numpy.asarray(array, self.float)
 
-    dense = staticmethod(numpy.ascontiguousarray)
-    row = staticmethod(operator.getitem)  # gives a numpy.float64 where `...` would not
+    unstack = staticmethod(iter)
+    dense = staticmethod(numpy.ascontiguousarray)  # type: ignore[assignment]
+    # Gives a numpy.float64 where `...` would not.
+    row = staticmethod(operator.getitem)  # type: ignore[assignment]
 
     def allocator(self, shape: tuple[int, ...], dtype: Any) -> Callable[[], Array]:
         if dtype is self.float:

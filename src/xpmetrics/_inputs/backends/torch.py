@@ -35,11 +35,16 @@ class Torch(Backend):
             ("nested", array.is_nested),
             ("sparse", array.layout is not torch.strided),
             ("quantised", array.is_quantized),
+            ("masked", isinstance(array, torch.masked.MaskedTensor)),
         ):
             if applies:
                 raise TypeError(f"{name} is a {kind} tensor; pass a plain dense one")
+        if not self.is_traced(array) and _is_freed(array):
+            raise ValueError(f"{name} is a tensor whose storage was freed; gather it first")
         if array.dtype.is_floating_point and array.dtype.itemsize == 1:
             return array.float()
+        if name == "groups" and array.dtype in (torch.uint16, torch.uint32, torch.uint64):
+            return array.long()  # torch cannot compare these types
         return super().readable(array.resolve_neg(), name)
 
     def from_numpy(self, array: Array) -> Array:
@@ -49,6 +54,7 @@ class Torch(Backend):
         shareable = numpy.require(array, requirements=["C", "W", "A"])
         if min(shareable.strides, default=0) < 0:
             shareable = shareable.copy()
+        shareable = shareable.view(shareable.dtype.name)  # nor ulonglong, a twin of uint64
         return torch.from_numpy(shareable).to(self.device, non_blocking=True)
 
     def to_numpy(self, array: Array) -> Array:
@@ -57,7 +63,7 @@ class Torch(Backend):
     def widen(self, array: Array) -> Array:
         return array.to(self.float)
 
-    dense = staticmethod(torch.Tensor.contiguous)
+    dense = staticmethod(torch.Tensor.contiguous)  # type: ignore[assignment]
 
     def is_traced(self, *arrays: Array) -> bool:
         return (
@@ -88,11 +94,27 @@ class Torch(Backend):
         return super().storage((dtype, shape, tuple(s * dtype.itemsize for s in strides)))
 
     def allocator(self, shape: tuple[int, ...], dtype: Any) -> Callable[[], Array]:
+        if self.on_host:  # NumPy allocates in half the time, and asks for huge pages
+            empty = functools.partial(numpy.empty, shape, self.dtype_name(dtype))
+            return lambda: torch.from_numpy(empty())
         return functools.partial(torch.empty, shape, dtype=dtype, device=self.device)
+
+    def view_in_numpy(self, array: Array) -> Array:
+        return numpy.from_dlpack(_Lent(array.float() if array.dtype is torch.bfloat16 else array))
 
     def current_stream(self) -> int:
         # torch.cuda.current_stream() builds an object, at 5 µs a call.
         return torch._C._cuda_getCurrentRawStream(self.device.index)
+
+
+class _Lent:
+    """`Tensor.numpy` forbids resizing the tensor for good, and its `__dlpack__` is slow."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **_: object) -> Any:
+        return torch._C._to_dlpack(self._tensor)
 
 
 def _is_recording() -> bool:
@@ -110,12 +132,17 @@ def _has_no_memory(tensor: torch.Tensor) -> bool:
     return overrides or _is_wrapped(tensor) or tensor._is_zerotensor()
 
 
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """Sharded training resizes the storage of a parameter to nothing between its uses."""
+    return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 def _fingerprint(tensor: torch.Tensor) -> Hashable:
     if _is_recording():
         raise LookupError
     try:
-        # Sparse, nested, wrapped and freed tensors have no address.
-        if not tensor.data_ptr():
+        # Sparse, nested and wrapped tensors have no address, and freed ones only their offset.
+        if tensor.data_ptr() <= 8 * tensor.storage_offset():
             raise LookupError
         gradient = tensor.requires_grad and torch.is_grad_enabled()
         return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.is_neg(), gradient
