@@ -122,7 +122,8 @@ def lay_out(task: Task) -> Layout:
     for access, row, column in zip(accesses, rows.strides, columns.strides, strict=True):
         if access == "scattered":
             offsets = [f * row + c * column for f in range(fold) for c in range(lanes // fold)]
-            words += offsets + [0] * (pitch - lanes)
+            # Spare lanes repeat the real ones, as their givens do, so they store the same values.
+            words += [offsets[lane % lanes] for lane in range(pitch)]
     job = Job(
         rows=rows.size,
         columns=columns.size,
