@@ -135,6 +135,7 @@ class _Sweep:
             # Masking the terms is not enough: a NaN behind the mask would spoil the gradient.
             data = [name for name in known if not name.boolean]
             known |= {name: self._xp.where(keep, known[name], 1.0) for name in data}
+            weight = self._xp.where(keep, weight, 0.0)  # a weight of 0 deletes, so it has no slope
         known |= self._constants | {program.keep: keep, program.weight: weight}
 
         shape = frame.outputs, frame.samples
