@@ -1,14 +1,21 @@
-"""Lets a compiled graph find an accumulator without being tied to that one."""
+"""Lets a compiled graph find an accumulator without being tied to that one.
+
+A handle is a tensor, which Dynamo makes an input of the graph, where it would bake in a number.
+"""
 
 import weakref
+from sys import modules
 from typing import Any
 
-import numpy
+from xpmetrics._compiling import DYNAMO
 
 HOLDERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def new_handle(holder: object) -> Any:
-    """Dynamo makes an array an input of the graph, where it would bake in a number."""
+def enrol(holder: Any) -> None:
+    """Set `holder._handle`. Before Dynamo is loaded that is left to the operators' module."""
     HOLDERS[id(holder)] = holder
-    return numpy.array([id(holder)], "int64")
+    if DYNAMO in modules:
+        torch = modules["torch"]
+        with torch.inference_mode(False):
+            holder._handle = torch.tensor([id(holder)], device="cpu")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpmetrics._compiling.handles import HOLDERS
+from xpmetrics._compiling.handles import HOLDERS, enrol
 from xpmetrics._ending import Ending
 from xpmetrics._inputs.backends.torch import on_device
 from xpmetrics._inputs.frame import frame_data
@@ -139,7 +139,13 @@ def _empty_update(label: str | None, *arrays: Tensor) -> Tensor:
     return arrays[-1].new_empty(0) if label is None else _empty_scores(label, *arrays)
 
 
+def _enrol_earlier_accumulators() -> None:
+    for holder in list(HOLDERS.values()):
+        enrol(holder)
+
+
 scores.register_fake(_empty_scores)
 scores.register_autograd(_backward, setup_context=_save)
 gradients.register_fake(_empty_gradients)
 update.register_fake(_empty_update)
+_enrol_earlier_accumulators()

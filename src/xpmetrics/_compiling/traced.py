@@ -33,10 +33,10 @@ def score(metrics: Any, options: Mapping[str, Any], arguments: Arguments, single
 def update(handle: Any, request: Any, arguments: Arguments, scored: bool) -> Scores | None:
     tensors = [None if tensor is None else tensor.detach() for tensor in _tensors(arguments)]
     if not scored:
-        operators.update(None, *tensors, torch.from_numpy(handle))
+        operators.update(None, *tensors, handle)
         return None
     label, *keys = _stream_label(id(request))  # `id` makes Dynamo guard on the request
-    return Scores(tuple(keys), operators.update(label, *tensors, torch.from_numpy(handle)))
+    return Scores(tuple(keys), operators.update(label, *tensors, handle))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

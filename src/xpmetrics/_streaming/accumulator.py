@@ -2,23 +2,37 @@
 
 import contextlib
 import copy
+import enum
+import math
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from sys import modules
 from typing import Any, Self
 
 from xpmetrics._cache import remember
+from xpmetrics._compiling import DYNAMO, graph_builder
+from xpmetrics._compiling.handles import enrol
 from xpmetrics._ending import Ending
-from xpmetrics._engines import FusedEngine, Output, choose_engine, execute
+from xpmetrics._engines import Engine, Output, choose_engine, execute
+from xpmetrics._engines.base import Known
 from xpmetrics._faults import has_nan, raise_if_faulty, stray_codes
 from xpmetrics._inputs.arguments import Arguments, gather
-from xpmetrics._inputs.backends import NUMPY, Backend, backend_of
+from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of
 from xpmetrics._inputs.batch import Batch
-from xpmetrics._inputs.frame import SKLEARN_AXIS, Shape
-from xpmetrics._request import DEFAULT_METRICS, Metrics, parse
+from xpmetrics._inputs.frame import SKLEARN_AXIS, Frame, Shape
+from xpmetrics._request import DEFAULT_METRICS, Extras, Metrics, Request, parse
 from xpmetrics._scores import Scores
-from xpmetrics._scoring import batch_of, check_frame, fingerprint, naive_scores, pick_operands
+from xpmetrics._scoring import batch_of, check_frame, fingerprint, naive_scores
 from xpmetrics._streaming import checkpoint
-from xpmetrics._streaming.tallies import Moments, Tally, new_tally, streaming_scan
+from xpmetrics._streaming.tallies import Tally, new_tally
+
+
+class _Bond(enum.Enum):
+    """What the next batch must have in common with the state."""
+
+    NOTHING = enum.auto()  # new or reset
+    SHAPE = enum.auto()  # loaded, so it follows the batch to its device
+    SHAPE_AND_DEVICE = enum.auto()
 
 
 class Accumulator:
@@ -41,17 +55,20 @@ class Accumulator:
     """
 
     def __init__(self, metrics: Metrics = DEFAULT_METRICS, **options: Any) -> None:
-        self._request, extras = parse(metrics, options)
-        self._extras = tuple(map(_own_copy, extras))
-        self._start_afresh()
+        request, extras = parse(metrics, options)
+        self._begin(request, tuple(map(_own_copy, extras)))
 
-    def _start_afresh(self) -> None:
+    def _begin(self, request: Request, extras: Extras) -> Self:
+        self._request, self._extras = request, extras
         self._tally: Tally | None = None
+        self._bond = _Bond.NOTHING
         self._narrow = True  # every batch so far asks for float32 results
-        # Until the next batch, a state that was reset may change shape, and a loaded one device.
-        self._is_reset = self._is_loaded = False
-        self._launches: dict[Hashable, Callable[[tuple[Any, ...]], Any]] = {}
+        # Prepared updates by fingerprint, and prepared computes by engine.
+        self._shortcuts: dict[Hashable, Callable[..., Any]] = {}
         self._lock = threading.Lock()
+        self._handle: Array = None
+        enrol(self)
+        return self
 
     def update(
         self,
@@ -79,43 +96,38 @@ class Accumulator:
 
     def compute(self) -> Scores:
         """The scores of all batches since the last reset: NaN if there were none."""
+        if DYNAMO in modules and (graph := graph_builder()):
+            return graph.outside(self.compute)  # type: ignore[no-any-return]
         with self._lock:
             if self._tally is None:
-                return self._scores_of(new_tally(self._request, NUMPY, ()), False, extras=False)
-            return self._scores_of(self._tally, self._narrow)
+                frame = Frame((1,), (0,), self._request.spec.n_groups)
+                return self._no_scores(NUMPY, frame, narrow=False)
+            engine = choose_engine(self._tally.backend, ())
+            if engine not in self._shortcuts:
+                self._shortcuts[engine] = self._prepare_compute(self._tally, engine)
+            return self._shortcuts[engine]()  # type: ignore[no-any-return]
 
     def reset(self) -> None:
         """Forget all batches. The state keeps its address, so a captured CUDA graph stays valid."""
+        if DYNAMO in modules and (graph := graph_builder()):
+            graph.outside(self.reset)
+            return
         with self._lock:
             if self._tally is not None:
                 self._tally.clear()
-            self._is_reset = True
-            self._launches.clear()
+            self._settle(self._tally, _Bond.NOTHING, self._narrow)
 
     def merge(self, other: "Accumulator") -> Self:
         """Take in all that `other` has seen, from any device, and return this accumulator."""
         if not isinstance(other, Accumulator):
             raise TypeError(f"merge needs an Accumulator, got {type(other).__name__}")
-        checkpoint.check_settings(
-            self._request, checkpoint.settings(other._request), "the other accumulator"
-        )
+        settings = checkpoint.settings(other._request)
+        checkpoint.check_settings(self._request, settings, "the other accumulator")
         theirs = other._tally
-        if theirs is None:
-            return self
-        with self._lock:
-            keeps_place = self._tally is not None and not self._is_reset
-            if keeps_place and other._is_reset and self._shape != theirs.frame.output_shape:
-                return self
-            backend = (
-                self._tally.backend if self._tally is not None and keeps_place else theirs.backend
-            )
-            tally, narrow = (
-                self._tally_for(backend, theirs.frame.output_shape),
-                self._narrow or not keeps_place,
-            )
-            tally.merge(theirs if theirs.backend is backend else theirs.moved_to(backend))
-            self._settle(tally, narrow and other._narrow)
-            self._is_reset = other._is_reset and not keeps_place
+        # The replays of a CUDA graph can fill a state that counts as reset.
+        if theirs is not None and not (other._bond is _Bond.NOTHING and theirs.is_empty()):
+            with self._lock:
+                self._absorb(theirs, other._narrow)
         return self
 
     def state_dict(self) -> dict[str, Any]:
@@ -130,174 +142,173 @@ class Accumulator:
             self.reset()
             return
         with self._lock:
-            if self._tally is not None and self._shape == loaded.frame.output_shape:
-                self._tally.load(
-                    {n: loaded.backend.to_numpy(a) for n, a in loaded.arrays().items()}
-                )
-                loaded = self._tally
-            self._launches.clear()
-            self._settle(loaded, narrow)
-            self._is_loaded = True
+            ours = self._tally
+            if ours is not None and ours.shape == loaded.shape:
+                ours.load(loaded.on_host())  # in place, for the sake of CUDA graphs
+                loaded = ours
+            self._settle(loaded, _Bond.SHAPE, narrow)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._request, self._extras, self.state_dict(), self._is_reset
+        return self._request, self._extras, self.state_dict()
 
     def __setstate__(self, pickled: tuple[Any, ...]) -> None:
-        self._request, self._extras, state, is_reset = pickled
-        self._start_afresh()
-        self.load_state_dict(state)
-        self._is_reset = is_reset
+        request, extras, state = pickled
+        self._begin(request, extras).load_state_dict(state)
 
     def __repr__(self) -> str:
         return f"Accumulator({list(self._request.keys)})"
 
-    @property
-    def _shape(self) -> Shape | None:
-        return None if self._tally is None else self._tally.frame.output_shape
-
     def _take(self, scored: bool, arguments: tuple[Any, ...]) -> Any:
+        if DYNAMO in modules and (graph := graph_builder()):
+            return graph.update(self._handle, self._request, arguments, scored)
         with self._lock:
             try:
-                launch = self._launches[fingerprint(scored, *arguments)]
+                shortcut = self._shortcuts[fingerprint(scored, *arguments)]
             except LookupError:
-                return self._take_unfamiliar(scored, Arguments(*arguments))
-            return launch(arguments)
+                pass
+            else:
+                return shortcut(arguments)
+            return self._take_unfamiliar(scored, Arguments(*arguments))
 
     def _take_unfamiliar(self, scored: bool, given: Arguments) -> Scores | None:
-        request = self._request
-        if given.groups is not None and request.spec.n_groups is None:
-            raise TypeError("groups needs n_groups, given when the Accumulator is made")
-        is_placed = self._tally is not None and not (self._is_reset or self._is_loaded)
-        home = self._tally.backend if self._tally is not None and is_placed else NUMPY
-        backend, arguments = gather(
-            given, request.spec.axis, members=bool(request.members), beside=home
-        )
-        arguments = Arguments(*(None if a is None else backend.detach(a) for a in arguments))
+        """All that can refuse a batch comes before the first change."""
+        request, extras = self._request, self._extras
+        backend, arguments = self._gather(given)
         batch = batch_of(request, backend, arguments)
-        frame, arrays = batch.frame, list(batch.columns.values())
-        shape = frame.output_shape
-        if request.spec.axis is SKLEARN_AXIS and shape == (1,):
-            shape = ()
+        frame, arrays = batch.frame, batch.columns.values()
         narrow = backend.result_dtype(arguments.y_true, arguments.y_pred) != backend.float
         if frame.samples == 0 and frame.outputs:
-            return self._scores_of(new_tally(request, backend, shape), narrow) if scored else None
+            return self._no_scores(backend, frame, narrow) if scored else None
         check_frame(request, frame)
         if backend.is_traced(*arrays):
             raise TypeError(
                 "an Accumulator cannot take traced or transformed arrays; update it outside"
             )
+        is_column = request.spec.axis is SKLEARN_AXIS and frame.output_shape == (1,)
+        tally = self._tally_for(backend, () if is_column else frame.output_shape)
+        engine, ending = choose_engine(backend, arrays), self._ending(backend, frame, narrow)
+        ending.check(extras)
+        givens = naive_scores(request, backend, frame, extras)
+        inspects = request.spec.nan_policy == "raise"
+        if inspects:
+            _raise_if_faulty(request, batch, engine, givens)
 
-        tally, engine = self._tally_for(backend, shape), choose_engine(backend, arrays)
-        ending = Ending(request, backend, frame, backend.xp.float32 if narrow else backend.float)
-        ending.check(self._extras)
-        givens = naive_scores(request, backend, frame, self._extras)
-        if request.spec.nan_policy == "raise":
-            self._raise_if_faulty(batch, givens)
-        scores = tally.add(batch, engine, ending.output if scored else None, givens)
-        self._settle(tally, narrow and (self._narrow or self._is_reset))
+        output = ending.output if scored else None
+        scores = tally.add(batch, engine, output, givens)
+        self._hold(tally, narrow)
 
-        is_one_launch = not (
-            request.members or givens or frame.n_groups or request.spec.nan_policy == "raise"
+        if not inspects and _are_used_in_place(given, arguments, backend):
+            if add := tally.prepare_add(batch, engine, output):
+                shortcut = (lambda a: ending(add(a), engine, extras)) if scored else add
+                with contextlib.suppress(LookupError):
+                    remember(self._shortcuts, fingerprint(scored, *given), shortcut)
+        return ending(scores, engine, extras) if scored else None
+
+    def _gather(self, given: Arguments) -> tuple[Backend, Arguments]:
+        request, tally = self._request, self._tally
+        if given.groups is not None and request.spec.n_groups is None:
+            raise TypeError("groups needs n_groups, given when the Accumulator is made")
+        home = tally.backend if tally and self._bond is _Bond.SHAPE_AND_DEVICE else NUMPY
+        backend, found = gather(
+            given,
+            request.spec.axis,
+            members=bool(request.members),
+            beside=home,
+            extras=self._extras,
         )
-        if is_one_launch and isinstance(tally, Moments) and isinstance(engine, FusedEngine):
-            self._remember_launch(scored, given, arguments, batch, tally, engine, ending)
-        return ending(scores, engine, self._extras) if scored else None
+        return backend, Arguments(*(None if a is None else backend.detach(a) for a in found))
 
-    def _remember_launch(
-        self,
-        scored: bool,
-        given: Arguments,
-        arguments: Arguments,
-        batch: Batch,
-        tally: Moments,
-        engine: FusedEngine,
-        ending: Ending,
-    ) -> None:
-        """Later batches that lie in memory as this one does go straight to the kernel."""
-        backend, extras, state = batch.backend, self._extras, tally.state
-        for before, after in zip(given, arguments, strict=True):
-            if before is not after and (
-                backend_of(before) is not backend
-                or backend.address(before) != backend.address(after)
-            ):
-                return
-        scan = streaming_scan(self._request, self._request.sampling(batch.columns), scored)
-        output = ending.output if scored else tally.no_output
-        launch, pick = (
-            engine.launcher(scan, batch, batch.columns, output, absorbs=True),
-            pick_operands(scan),
-        )
+    def _absorb(self, theirs: Tally, narrow: bool) -> None:
+        ours = self._tally
+        backend = ours.backend if ours and self._bond is not _Bond.NOTHING else theirs.backend
+        tally = self._tally_for(backend, theirs.shape)
+        tally.merge(theirs if theirs.backend is backend else theirs.moved_to(backend))
+        self._hold(tally, narrow)
 
-        def update(arguments: tuple[Any, ...]) -> Scores | None:
-            scores = launch((*pick(arguments), state))
-            return ending(scores, engine, extras) if scored else None
-
-        with contextlib.suppress(LookupError):
-            remember(self._launches, fingerprint(scored, *given), update)
+    def _pooled(self, states: Iterable[Mapping[str, Any]]) -> "Accumulator":
+        """A new accumulator that has seen all `states`, on the device of this one if it has any."""
+        pooled = Accumulator.__new__(Accumulator)._begin(self._request, self._extras)
+        for state in states:
+            tally, narrow = checkpoint.read(self._request, state)
+            if tally is not None:
+                pooled._absorb(tally, narrow)
+        if pooled._tally and self._tally:
+            pooled._tally = pooled._tally.moved_to(self._tally.backend)
+        return pooled
 
     def _tally_for(self, backend: Backend, shape: Shape) -> Tally:
-        """The tally that data of this kind goes into. Nothing changes until `_settle`."""
+        """The tally that data of this kind goes into. Nothing changes until `_hold`."""
         tally = self._tally
-        if tally is not None and tally.backend is backend and self._shape == shape:
+        if tally is not None and tally.backend is backend and tally.shape == shape:
             return tally
         if backend.is_capturing():
             raise RuntimeError(
                 "an Accumulator needs one update, and then reset(), before a CUDA graph captures it"
             )
-        if tally is None or self._is_reset:
+        if tally is None or self._bond is _Bond.NOTHING:
             return new_tally(self._request, backend, shape)
-        if self._shape != shape:
+        if tally.shape != shape:
             raise ValueError(
-                f"the outputs have shape {shape}, but earlier ones had {self._shape}; call reset() first"
+                f"the outputs have shape {shape}, but earlier ones had {tally.shape}; "
+                "call reset() first"
             )
         return tally.moved_to(backend)
 
-    def _settle(self, tally: Tally, narrow: bool) -> None:
-        if tally is not self._tally:
-            self._launches.clear()
-        self._tally, self._narrow = tally, narrow
-        self._is_reset = self._is_loaded = False
+    def _hold(self, tally: Tally, narrow: bool) -> None:
+        """`tally` has taken in more samples."""
+        narrow &= self._narrow or self._bond is _Bond.NOTHING
+        self._settle(tally, _Bond.SHAPE_AND_DEVICE, narrow)
 
-    def _raise_if_faulty(self, batch: Batch, givens: Mapping[Any, Any]) -> None:
-        request, backend = self._request, batch.backend
-        if batch.codes is not None:
-            stray_codes(request, batch, may_raise=True)
-        output = Output((len(request.outputs), *batch.frame.result_shape), backend.float)
-        engine = choose_engine(backend, batch.columns.values())
-        if has_nan(execute(request.plan(batch.columns), batch, engine, output, givens), backend):
-            raise_if_faulty(request, batch, needs_weight=False)
+    def _settle(self, tally: Tally | None, bond: _Bond, narrow: bool) -> None:
+        if (tally, bond, narrow) != (self._tally, self._bond, self._narrow):
+            self._tally, self._bond, self._narrow = tally, bond, narrow
+            self._shortcuts.clear()
 
-    def _scores_of(self, tally: Tally, narrow: bool, *, extras: bool = True) -> Scores:
-        request, backend = self._request, tally.backend
-        if not extras:  # without data there is no shape to check array parameters against
-            request = request.replace(multioutput="uniform_average")
-        ending = Ending(
-            request,
-            backend,
-            tally.frame,
-            backend.xp.float32 if narrow and backend is not NUMPY else backend.float,
-        )
-        givens = (
-            self._naive_scores(tally)
-            if extras
-            else dict.fromkeys(request.naive_scores, NUMPY.xp.ones(tally.frame.result_shape))
-        )
-        scores = tally.scores(ending.output, givens)
-        return ending(scores, choose_engine(backend, [scores]), self._extras)  # type: ignore[no-any-return]
+    def _ending(self, backend: Backend, frame: Frame, narrow: bool) -> Ending:
+        dtype = backend.xp.float32 if narrow and backend is not NUMPY else backend.float
+        return Ending(self._request, backend, frame, dtype)
 
-    def _naive_scores(self, tally: Tally) -> Mapping[Any, Any]:
-        """Training series line up with the batches, whose samples lie along `axis`."""
-        axis, outputs = self._request.spec.axis, tally.frame.output_shape
-        axis = axis[0] if isinstance(axis, tuple) else axis if isinstance(axis, int) else 0
-        axis %= len(outputs) + 1
-        frame = tally.frame._replace(shape=(*outputs[:axis], 1, *outputs[axis:]), axes=(axis,))
-        return naive_scores(self._request, tally.backend, frame, self._extras)
+    def _no_scores(self, backend: Backend, frame: Frame, narrow: bool) -> Scores:
+        shape, dtype = self._ending(backend, frame, narrow).result
+        nans = backend.xp.full(shape, math.nan, dtype=dtype, device=backend.device)
+        return Scores(self._request.keys, nans)
+
+    def _prepare_compute(self, tally: Tally, engine: Engine) -> Callable[[], Scores]:
+        request, extras = self._request, self._extras
+        ending = self._ending(tally.backend, tally.frame, self._narrow)
+        givens = naive_scores(request, tally.backend, _batch_frame(request, tally), extras)
+        finish = tally.prepare_scores(engine, ending.output, givens)
+        return lambda: ending(finish(), engine, extras)
 
 
-def _own_copy(value: Any) -> Any:
-    backend = backend_of(value)
-    return (
-        copy.deepcopy(value)
-        if backend is None
-        else backend.xp.asarray(backend.detach(value), copy=True)
+def _batch_frame(request: Request, tally: Tally) -> Frame:
+    """Training series line up with the batches, whose samples lie along `axis`."""
+    axis, outputs = request.spec.axis, tally.shape
+    axis = axis[0] if isinstance(axis, tuple) else axis if isinstance(axis, int) else 0
+    axis %= len(outputs) + 1
+    return tally.frame._replace(shape=(*outputs[:axis], 1, *outputs[axis:]), axes=(axis,))
+
+
+def _raise_if_faulty(request: Request, batch: Batch, engine: Engine, givens: Known) -> None:
+    backend = batch.backend
+    if batch.codes is not None:
+        stray_codes(request, batch, may_raise=True)
+    output = Output((len(request.outputs), *batch.frame.result_shape), backend.float)
+    if has_nan(execute(request.plan(batch.columns), batch, engine, output, givens), backend):
+        raise_if_faulty(request, batch, needs_weight=False)
+
+
+def _are_used_in_place(given: Arguments, gathered: Arguments, backend: Backend) -> bool:
+    """Whether a kernel may read the caller's own arrays, as none had to be converted."""
+    return backend.engine != "portable" and all(
+        before is after
+        or (backend_of(before) is backend and backend.address(before) == backend.address(after))
+        for before, after in zip(given, gathered, strict=True)
     )
+
+
+def _own_copy(value: Any) -> Array:
+    backend = backend_of(value)
+    if backend is None:
+        return copy.deepcopy(value)
+    return backend.xp.asarray(backend.detach(value), copy=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xpmetrics._inputs.arguments import as_array
-from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of
+from xpmetrics._inputs.backends import NUMPY, Array, backend_of
 from xpmetrics._inputs.frame import SKLEARN_AXIS
 from xpmetrics._request import Request
 from xpmetrics._streaming.names import signature_of
@@ -35,22 +35,23 @@ def check_settings(request: Request, theirs: Mapping[str, Any], subject: str) ->
 
 
 def write(request: Request, tally: Tally | None, narrow: bool) -> dict[str, Any]:
-    arrays = (
-        {} if tally is None else {n: _storable(tally.backend, a) for n, a in tally.arrays().items()}
-    )
+    if tally is not None and tally.is_empty():
+        tally = None  # so that it binds its reader to no shape
     return {
         "format": FORMAT,
         "version": VERSION,
         **settings(request),
-        "output_shape": None if tally is None else list(tally.frame.output_shape),
+        "output_shape": None if tally is None else list(tally.shape),
         "float32_results": narrow,
-        "arrays": arrays,
+        "arrays": {} if tally is None else _storable(tally),
     }
 
 
-def _storable(backend: Backend, array: Array) -> Any:
+def _storable(tally: Tally) -> dict[str, Array]:
     """`torch.load(weights_only=True)` accepts tensors and lists, but no other library's arrays."""
-    return array.clone() if backend.name == "torch" else backend.to_numpy(array).tolist()
+    if tally.backend.name == "torch":
+        return {name: array.clone() for name, array in tally.arrays().items()}
+    return {name: array.tolist() for name, array in tally.on_host().items()}
 
 
 def read(request: Request, state: Any) -> tuple[Tally | None, bool]:
@@ -66,9 +67,8 @@ def read(request: Request, state: Any) -> tuple[Tally | None, bool]:
         raise ValueError(f"the state is damaged: its version is {version!r}")
     check_settings(request, state, "the state's accumulator")
     try:
-        return _tally(request, state["output_shape"], state["arrays"]), bool(
-            state["float32_results"]
-        )
+        tally = _tally(request, state["output_shape"], state["arrays"])
+        return tally, bool(state["float32_results"])
     except KeyError as error:
         raise ValueError(f"the state is damaged: it lacks {error}") from error
     except (AttributeError, TypeError, ValueError) as error:

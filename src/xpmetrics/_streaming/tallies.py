@@ -3,12 +3,12 @@
 import abc
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy
 
-from xpmetrics._engines import Engine, Output, choose_engine, execute
+from xpmetrics._engines import Engine, FusedEngine, Output, choose_engine, execute
 from xpmetrics._engines.base import Known
 from xpmetrics._engines.portable import absorb_state
 from xpmetrics._faults import stray_codes
@@ -20,22 +20,35 @@ from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT
 from xpmetrics._plan.rules import ADDITIVE
 from xpmetrics._plan.scan import EVERY_SAMPLE, Sampling, Scan, make_scan
 from xpmetrics._request import Request, is_mergeable
+from xpmetrics._scoring import pick_operands
 from xpmetrics._streaming.names import name_of
+
+# Takes in the five arguments of an update, and returns what `Tally.add` would.
+Add = Callable[[tuple[Any, ...]], Array]
 
 
 class Tally(abc.ABC):
     """The samples so far, for results of one shape, on one device."""
 
     def __init__(self, request: Request, backend: Backend, output_shape: Shape) -> None:
-        self.request, self.backend = request, backend
+        self.request, self.backend, self.shape = request, backend, output_shape
         self.frame = Frame((*output_shape, 1), (len(output_shape),), request.spec.n_groups)
 
     @abc.abstractmethod
     def add(self, batch: Batch, engine: Engine, output: Output | None, givens: Known) -> Array:
         """Take in a batch. With an `output`, return the batch's own scores."""
 
+    def prepare_add(self, batch: Batch, engine: Engine, output: Output | None) -> Add | None:
+        """A faster `add` for batches that lie in memory as this one does, if there is one."""
+        return None
+
     @abc.abstractmethod
-    def scores(self, output: Output, givens: Known) -> Array: ...
+    def prepare_scores(self, engine: Engine, output: Output, givens: Known) -> Callable[[], Array]:
+        """A function that scores whatever the tally holds when it is called."""
+
+    @abc.abstractmethod
+    def is_empty(self) -> bool:
+        """This may wait for the device."""
 
     @abc.abstractmethod
     def clear(self) -> None: ...
@@ -52,9 +65,12 @@ class Tally(abc.ABC):
     def load(self, arrays: Mapping[str, Array]) -> None:
         """Replace the content with NumPy `arrays`, or raise ValueError and change nothing."""
 
+    def on_host(self) -> dict[str, Array]:
+        return {name: self.backend.to_numpy(array) for name, array in self.arrays().items()}
+
     def moved_to(self, backend: Backend) -> "Tally":
-        moved = new_tally(self.request, backend, self.frame.output_shape)
-        moved.load({name: self.backend.to_numpy(array) for name, array in self.arrays().items()})
+        moved = new_tally(self.request, backend, self.shape)
+        moved.load(self.on_host())
         return moved
 
 
@@ -86,6 +102,7 @@ class Moments(Tally):
         scan = streaming_scan(request, EVERY_SAMPLE, False)
         self._program, self._statistics = scan.program, scan.statistics
         self._additive = [s for s in scan.statistics if s.op in ADDITIVE]
+        self._no_output = Output((0,), backend.float)
         with backend.lasting(), backend.quietly():
             self.state = self._blank()
 
@@ -94,7 +111,7 @@ class Moments(Tally):
         stray = None if batch.codes is None else stray_codes(request, batch, may_raise=False)
         scan = streaming_scan(request, request.sampling(batch.columns), output is not None)
         known = {**batch.columns, **givens}
-        scores, state = engine.absorb(scan, batch, known, output or self.no_output, self.state)
+        scores, state = engine.absorb(scan, batch, known, output or self._no_output, self.state)
         with self.backend.quietly():
             if stray is not None:  # its group is unknown, so every group is in doubt
                 state = xp.where(stray, math.nan, state)
@@ -102,21 +119,33 @@ class Moments(Tally):
             self._write(state)
         return scores
 
-    @property
-    def no_output(self) -> Output:
-        return Output((0,), self.backend.float)
+    def prepare_add(self, batch: Batch, engine: Engine, output: Output | None) -> Add | None:
+        request = self.request
+        needs_more = request.members or request.naive_scores or batch.codes is not None
+        if needs_more or not isinstance(engine, FusedEngine):
+            return None
+        scan = streaming_scan(request, request.sampling(batch.columns), output is not None)
+        launch = engine.launcher(scan, batch, batch.columns, output or self._no_output, True)
+        pick, state = pick_operands(scan), self.state
+        return lambda arguments: launch((*pick(arguments), state))
 
-    def scores(self, output: Output, givens: Known) -> Array:
-        backend, scan, results = (
-            self.backend,
-            _finishing_scan(self.request),
-            math.prod(self.frame.result_shape),
-        )
-        flat = backend.xp.reshape(self.state, (-1, 1, results))
-        known = {s: backend.row(flat, row) for row, s in enumerate(self._statistics)}
-        known |= {name: backend.xp.reshape(given, (1, results)) for name, given in givens.items()}
+    def prepare_scores(self, engine: Engine, output: Output, givens: Known) -> Callable[[], Array]:
+        backend, scan = self.backend, _finishing_scan(self.request)
+        results = math.prod(self.frame.result_shape)
         batch = Batch(backend, Frame((results, 1), (1,)), {})
-        return choose_engine(backend, [flat]).run(scan, batch, known, output)[0]
+
+        def known() -> Known:
+            rows = {s: self.state[row, ...] for row, s in enumerate(self._statistics)} | {**givens}
+            return {name: backend.xp.reshape(row, (1, results)) for name, row in rows.items()}
+
+        if not isinstance(engine, FusedEngine):
+            return lambda: engine.run(scan, batch, known(), output)[0]
+        views = known()  # they follow the state, which is updated in place
+        launch = engine.launcher(scan, batch, views, output)
+        return functools.partial(launch, [views[given] for given in scan.givens])
+
+    def is_empty(self) -> bool:
+        return bool(self.backend.xp.all(self.state[0, ...] == 0))  # the first row is the weight
 
     def clear(self) -> None:
         with self.backend.quietly():
@@ -125,6 +154,8 @@ class Moments(Tally):
     def merge(self, other: Self) -> None:
         # Equal metrics may list their statistics in another order.
         theirs, xp = other.arrays(), self.backend.xp
+        if lacking := [name for name in self._names() if name not in theirs]:
+            raise ValueError(f"the other accumulator has other formulas: it lacks {lacking[0]!r}")
         rows = [theirs[name] for name in self._names()]
         count = len(self._statistics)
         with self.backend.quietly():
@@ -200,7 +231,13 @@ class Samples(Tally):
         self._batches.append(copies)
         return scores
 
-    def scores(self, output: Output, givens: Known) -> Array:
+    def prepare_scores(self, engine: Engine, output: Output, givens: Known) -> Callable[[], Array]:
+        return functools.partial(self._scores, output, givens)
+
+    def is_empty(self) -> bool:
+        return not self._batches
+
+    def _scores(self, output: Output, givens: Known) -> Array:
         backend, xp = self.backend, self.backend.xp
         with backend.quietly():
             if not self._batches:
@@ -221,12 +258,9 @@ class Samples(Tally):
             return {name_of(name): array for name, array in self._joined().items()}
 
     def load(self, arrays: Mapping[str, Array]) -> None:
-        if not arrays:
-            self._batches = []
-            return
         names = [*self.request.data, *([GROUPS] if self.frame.n_groups else [])]
         names += [name for name in (SAMPLE_WEIGHT, MASK) if name_of(name) in arrays]
-        samples = next(iter(arrays.values())).shape[-1:]
+        samples = arrays["y_true"].shape[-1:] if "y_true" in arrays else ()
         for name in names:
             _check_stored(
                 arrays, name_of(name), (1 if name is GROUPS else self.frame.outputs, *samples)
