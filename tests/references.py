@@ -7,6 +7,7 @@ absorb any cancellation. Peers are imported when first called.
 import functools
 import importlib
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -231,54 +232,67 @@ def winkler(c, alpha):
     return c.mean(upper - lower + miss * 2 / alpha)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Peer:
-    """`score(y_true, y_pred)` from another library, on one output."""
+    """The same metric in another library. Benchmarks time `function`, so it converts nothing."""
 
     library: str
-    score: Callable
+    module: str
+    bind: Callable  # from the imported module to `function(y_true, y_pred)`
     weighted: bool = False  # it takes sample_weight too
+    columns: bool = True  # it may be given (n, outputs)
+    name: str = ""  # its name there
+    options: dict = field(default_factory=dict)
 
+    @property
+    def takes_tensors(self):
+        return self.module.startswith("torch")
 
-load = functools.cache(importlib.import_module)
+    @functools.cached_property
+    def function(self):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # torcheval uses torch.jit.script
+            return self.bind(importlib.import_module(self.module))
+
+    def score(self, y_true, y_pred, **weights):
+        """The value for one output of NumPy data."""
+        if not self.takes_tensors:
+            return self.function(y_true, y_pred, **weights)
+        return self.function(*map(importlib.import_module("torch").as_tensor, (y_true, y_pred)))
 
 
 def sklearn(name, **options):
-    def score(y, p, **weights):
-        return getattr(load("sklearn.metrics"), name)(y, p, **options, **weights)
+    def bind(module):
+        return functools.partial(getattr(module, name), **options)
 
-    return Peer("scikit-learn", score, weighted=name != "max_error")
-
-
-def scipy(module, call):
-    return Peer("scipy", lambda y, p: call(load(f"scipy.{module}"), y, p))
+    return Peer("scikit-learn", "sklearn.metrics", bind, weighted=name != "max_error")
 
 
-def torchmetrics(name, **options):
-    def score(y, p):
-        function, tensor = getattr(load("torchmetrics.functional.regression"), name), load("torch")
-        return function(tensor.as_tensor(p), tensor.as_tensor(y), **options)
-
-    return Peer("torchmetrics", score)
+def scipy(module, call, columns=False):
+    return Peer("scipy", f"scipy.{module}", lambda m: functools.partial(call, m), columns=columns)
 
 
-def torch(name, **options):
-    def score(y, p):
-        function, tensor = getattr(load("torch.nn.functional"), name), load("torch")
-        return function(tensor.as_tensor(p), tensor.as_tensor(y), **options)
+def prediction_first(library, module, name, /, **options):
+    def bind(imported):
+        function = getattr(imported, name)
+        return lambda y, p: function(p, y, **options)
 
-    return Peer("torch", score)
+    return Peer(library, module, bind, name=name, options=options)
+
+
+torchmetrics = functools.partial(
+    prediction_first, "torchmetrics", "torchmetrics.functional.regression"
+)
+torcheval = functools.partial(prediction_first, "torcheval", "torcheval.metrics.functional")
+torch = functools.partial(prediction_first, "torch", "torch.nn.functional")
+hydroerr = functools.partial(prediction_first, "HydroErr", "HydroErr")
 
 
 def permetrics(code, options=lambda y: {}):
-    def score(y, p):
-        return getattr(load("permetrics").RegressionMetric(y, p), code)(**options(y))
+    def bind(module):
+        return lambda y, p: getattr(module.RegressionMetric(y, p), code)(**options(y))
 
-    return Peer("permetrics", score)
-
-
-def hydroerr(name):
-    return Peer("HydroErr", lambda y, p: getattr(load("HydroErr"), name)(p, y))
+    return Peer("permetrics", "permetrics", bind)
 
 
 def three_features(y):
@@ -360,24 +374,27 @@ REFERENCES = [
           sklearn("explained_variance_score"), torchmetrics("explained_variance"),
           permetrics("EVS")),
     score("r2_score", r2, sklearn("r2_score"), torchmetrics("r2_score"), permetrics("R2"),
-          hydroerr("nse")),
+          hydroerr("nse"), torcheval("r2_score")),
     score("adjusted_r2_score",
           lambda c, n_features: 1 - (1 - mp.mpf(r2(c))) * (c.n - 1) / spare_rows(c, n_features),
           torchmetrics("r2_score", adjusted=3), permetrics("AR2", three_features),
-          parameters={"n_features": 3}, counts_rows=True),
+          torcheval("r2_score", num_regressors=3), parameters={"n_features": 3}, counts_rows=True),
     error("mean_absolute_error", mae, sklearn("mean_absolute_error"),
-          torchmetrics("mean_absolute_error"), permetrics("MAE")),
+          torchmetrics("mean_absolute_error"), permetrics("MAE"), torch("l1_loss"),
+          hydroerr("mae")),
     error("mean_squared_error", mse, sklearn("mean_squared_error"),
-          torchmetrics("mean_squared_error"), permetrics("MSE")),
+          torchmetrics("mean_squared_error"), permetrics("MSE"), torch("mse_loss"), hydroerr("mse"),
+          torcheval("mean_squared_error")),
     error("root_mean_squared_error", rmse, sklearn("root_mean_squared_error"),
-          torchmetrics("mean_squared_error", squared=False), permetrics("RMSE")),
+          torchmetrics("mean_squared_error", squared=False), permetrics("RMSE"), hydroerr("rmse")),
     error("mean_bias_error", lambda c: c.mean(c.e), permetrics("MBE"), hydroerr("me")),
     error("coefficient_of_residual_mass", lambda c: c.sum(c.e) / c.sum(c.y), permetrics("CRM")),
-    score("pearson_correlation", pearson, scipy("stats", lambda m, y, p: m.pearsonr(y, p)[0]),
-          torchmetrics("pearson_corrcoef"), permetrics("R")),
+    score("pearson_correlation", pearson,
+          scipy("stats", lambda m, y, p: m.pearsonr(y, p)[0], columns=True),
+          torchmetrics("pearson_corrcoef"), permetrics("R"), hydroerr("pearson_r")),
     error("max_error", lambda c: max(abs(c.e)), sklearn("max_error"), permetrics("ME")),
     error("median_absolute_error", lambda c: c.quantile(abs(c.e), 0.5),
-          sklearn("median_absolute_error"), permetrics("MedAE")),
+          sklearn("median_absolute_error"), permetrics("MedAE"), hydroerr("mdae")),
     error("mean_squared_log_error", msle, sklearn("mean_squared_log_error"),
           torchmetrics("mean_squared_log_error"), permetrics("MSLE"), positive=True),
     error("root_mean_squared_log_error", lambda c: mp.sqrt(msle(c)),
@@ -474,9 +491,10 @@ REFERENCES = [
     score("critical_success_index", csi, torchmetrics("critical_success_index", threshold=1.25),
           parameters={"threshold": 1.25}, smooth=False),
     error("kl_divergence", kullback_leibler,
-          scipy("stats", lambda m, y, p: m.entropy(y, p)), positive=True),
+          scipy("stats", lambda m, y, p: m.entropy(y, p), columns=True), positive=True),
     error("jensen_shannon_divergence", jensen_shannon,
-          scipy("spatial.distance", lambda m, y, p: m.jensenshannon(y, p) ** 2), positive=True),
+          scipy("spatial.distance", lambda m, y, p: m.jensenshannon(y, p) ** 2, columns=True),
+          positive=True),
     error("crps_ensemble", crps, torchmetrics("continuous_ranked_probability_score"), members=5),
     score("interval_coverage", lambda c: c.mean((c.p[:, 0] <= c.y) & (c.y <= c.p[:, 1])),
           members=2, smooth=False),

@@ -1,0 +1,1 @@
+"""Speed and accuracy beside other libraries. Run the modules from the repository's root."""

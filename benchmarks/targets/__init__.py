@@ -1,0 +1,1 @@
+"""Every speed and memory target, met or missed: `python -m benchmarks.targets`."""
