@@ -35,15 +35,14 @@ def check_settings(request: Request, theirs: Mapping[str, Any], subject: str) ->
 
 
 def write(request: Request, tally: Tally | None, narrow: bool) -> dict[str, Any]:
-    if tally is not None and tally.is_empty():
-        tally = None  # so that it binds its reader to no shape
+    arrays = {} if tally is None else _storable(tally)
     return {
         "format": FORMAT,
         "version": VERSION,
         **settings(request),
-        "output_shape": None if tally is None else list(tally.shape),
+        "output_shape": list(tally.shape) if tally and arrays else None,
         "float32_results": narrow,
-        "arrays": {} if tally is None else _storable(tally),
+        "arrays": arrays,
     }
 
 
@@ -86,4 +85,4 @@ def _tally(request: Request, shape: Any, stored: Mapping[str, Any]) -> Tally | N
         arrays[name] = backend.to_numpy(as_array(value, repr(name), backend))
     tally = new_tally(request, backend, tuple(shape))
     tally.load(arrays)
-    return tally
+    return None if tally.is_empty() else tally  # no samples bind their reader to no shape
