@@ -36,7 +36,7 @@ def make_runner(plan: Plan, batch: Batch, engine: Engine, output: Output, known:
 
     def run_in_numpy(arrays: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
         scores, stores = run([*map(view, arrays)])
-        return None if scores is None else adopt(scores), [*map(adopt, stores)]
+        return adopt(scores), [*map(adopt, stores)]
 
     return run_in_numpy
 
@@ -112,7 +112,7 @@ class _Stage:
         backend, terms = batch.backend, {}
         if self._scan.scores or stores:
             scores, rows = self.scan(values)
-            if scores is not None:
+            if self._scan.scores:
                 values += backend.unstack(scores)
             terms = dict(zip(stores, rows, strict=True))
         if not self._steps:

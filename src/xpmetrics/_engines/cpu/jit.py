@@ -50,8 +50,8 @@ def compile_function(source: str, name: str, returns: Any, *parameters: Any) -> 
     return function
 
 
-# The source is already in vectors, so these few passes do what -O2 would in much less time.
-_PASSES = ("sroa", "simplify_cfg", "instruction_combine")
+# The source is already in vectors. More passes compile later, and instcombine slows masks down.
+_PASSES = ("sroa", "simplify_cfg")
 
 
 def _object_code(source: str) -> bytes:

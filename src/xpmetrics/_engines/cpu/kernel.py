@@ -7,6 +7,7 @@ out of memory. Every thread runs the same call and claims tasks from a shared co
 import itertools
 from collections.abc import Iterable, Sequence
 
+from xpmetrics._engines.cpu.cursor import Cursor
 from xpmetrics._engines.cpu.ir import Function, Index, Value, module
 from xpmetrics._engines.cpu.layout import Job, Tables, Variant
 from xpmetrics._engines.cpu.vectors import Vectors, element_type
@@ -177,13 +178,14 @@ class _Kernel:
             row = is_ragged.choose(job.rows - job.fold, step * job.fold)
             length = is_ragged.choose(1, (steps - step).at_most(RUN_LENGTH))
             repeated = is_ragged.choose((job.fold - ragged) * job.columns, 0)
-            with (
-                function.loop(0, length, job.chunk) as chunk,
-                function.loop(0, self.lanes, self.width) as lane,
-            ):
+            with function.loop(0, length, job.chunk) as chunk:
                 count = (length - chunk).at_most(job.chunk)
                 opens, closes = chunk.equals(0), (chunk + count).equals(length)
-                self._advance(segment, row + chunk * job.fold, count, lane, repeated, opens, closes)
+                cursor = Cursor(
+                    self.variant, self.vectors, self.words, job, segment, row + chunk * job.fold
+                )
+                with function.loop(0, self.lanes, self.width) as lane:
+                    self._advance(cursor, count, lane, repeated, opens, closes)
 
         copies = function.variable(self.lanes // self.results)
         with function.repeat() as leave_if:
@@ -195,8 +197,7 @@ class _Kernel:
 
     def _advance(
         self,
-        starts: list[Value],
-        row: Value,
+        cursor: Cursor,
         count: Value,
         lane: Value,
         repeated: Value,
@@ -208,7 +209,7 @@ class _Kernel:
         # The last vector moves back to stay in bounds, and ignores the lanes that it reads again.
         start = lane.at_most(self.lanes - self.width).at_least(0)
         total, slot = self.totals + start * 8, self.runs + lane * (self.run_bytes // self.width)
-        reader = _Reader(self, starts, row, start)
+        cursor.go_to(start)
         known = self._invariants(start)
         # What a fixed amount adds to, such as the count, is settled after the loop.
         fixed = {
@@ -219,15 +220,16 @@ class _Kernel:
         step, opening = function.variable(0), function.variable(opens)
         with function.repeat() as finish_if:
             entered = step.get()
-            with function.when(opening.get()):
-                self._begin_run(slot, total, known | reader.load(entered))
+            with function.when(opening.get(), rarely=True):
+                self._begin_run(slot, total, known | cursor.load())
             run = {
                 n: function.variable(v)
                 for n, v in _load_rows(program.b, slot, self.width, vectors.type).items()
             }
             limit = (slot + 8 * self.width * len(run)).load(vectors.type)
             with function.repeat() as stop_if:
-                sample = known | reader.load(step.get(), prefetch=True)
+                stop_if(step.get().equals(count), rarely=True)
+                sample = known | cursor.load()
                 if program.watches_weights:
                     sample[program.weight] = vectors.evaluate([program.weight], sample)[0]
                     stop_if(vectors.any_greater(sample[program.weight], limit), rarely=True)
@@ -236,18 +238,20 @@ class _Kernel:
                 for (name, variable), value in zip(run.items(), values, strict=False):
                     if name not in fixed:
                         variable.set(value)
-                reader.store(step.get(), values[len(run) :])
+                cursor.store(values[len(run) :])
+                cursor.step()
                 step.set(step.get() + 1)
-                stop_if(step.get().equals(count), rarely=True)
             taken = vectors.splat((step.get() - entered).cast("sitofp", "double"))
             ended = {name: value.get() for name, value in run.items()}
             for name, amount in fixed.items():
                 ended[name] = vectors.operate("fma", taken, vectors.constant(amount), ended[name])
-            _store_rows(ended.values(), slot, self.width)
+            for index, (name, added) in enumerate(zip(program.b, program.add, strict=True)):
+                if added is not name:
+                    (slot + 8 * self.width * index).store(ended[name])
             finished = step.get().equals(count)
-            with function.when(closes | ~finished):
+            with function.when(closes | ~finished, rarely=True):
                 self._end_run(slot, total, lane.at_least(repeated) - start, self.lanes - start)
-            finish_if(finished)
+            finish_if(finished if program.watches_weights else Value(function, "i1", "true"))
             opening.set(~finished)
 
     def _scatter(self, starts: list[Value], first: Value, stop: Value) -> None:
@@ -261,7 +265,6 @@ class _Kernel:
                 self.runs + group * self.run_bytes,
                 1,
             )
-        reader = _Reader(self, starts, function.value(0), function.value(0))
         with function.loop(first * RUN_LENGTH, (stop * RUN_LENGTH).at_most(job.rows)) as row:
             group = (self.codes + row * job.code_stride).load(element_type(dtype))
             if group.type != "i64":
@@ -269,7 +272,9 @@ class _Kernel:
             with function.when((group >= 0) & (group < self.lanes)):
                 total, slot = self.totals + group * 8, self.runs + group * self.run_bytes
                 limit, room = (slot + 8 * (len(program.b) + index) for index in (0, 1))
-                sample = self._invariants(group) | reader.load(row)
+                cursor = Cursor(self.variant, vectors, self.words, job, starts, row)
+                cursor.go_to(function.value(0))
+                sample = self._invariants(group) | cursor.load()
                 renews = room.load().equals(0)
                 if program.watches_weights:
                     weight = vectors.evaluate([program.weight], sample)[0]
@@ -282,7 +287,7 @@ class _Kernel:
                 sample |= _load_rows(program.b, slot, 1, vectors.type)
                 values = vectors.evaluate((*program.add, *program.stores), sample)
                 _store_rows(values[: len(program.b)], slot, 1)
-                reader.store(row, values[len(program.b) :])
+                cursor.store(values[len(program.b) :])
         with function.loop(0, self.lanes) as group:
             self._end_run(self.runs + group * self.run_bytes, self.totals + group * 8, 0, 1)
 
@@ -337,57 +342,3 @@ class _Kernel:
             known = _load_rows((*program.a, *program.carries), stored, job.results, scalars.type)
             known |= _load_rows(program.b, self.totals + lane * 8, job.pitch, scalars.type)
             _store_rows(scalars.evaluate(program.absorb, known), stored, job.results)
-
-
-class _Reader:
-    """Loads the operands of one vector of lanes, and writes its stores, step by step."""
-
-    def __init__(self, kernel: _Kernel, starts: list[Value], row: Value, lane: Value) -> None:
-        self._kernel, self._vectors = kernel, kernel.vectors
-        variant, words, tables, job = kernel.variant, kernel.words, kernel.tables, kernel.job
-        self._arrays = []
-        lane_table = words + (job.lane_table + lane) * 8
-        for index, (start, dtype, access) in enumerate(
-            zip(starts, variant.dtypes, variant.accesses, strict=True)
-        ):
-            stride = words.word(tables.row_strides + index)
-            start += row * stride
-            offsets = []
-            if access == "dense":
-                start += lane * ELEMENT_SIZES[dtype]
-            elif access == "scattered":
-                offsets = [lane_table.word(offset) for offset in range(variant.width)]
-                lane_table += job.pitch * 8
-            ahead = words.word(tables.prefetch_distances + index)
-            self._arrays.append((start, stride * job.fold, dtype, access, offsets, ahead))
-
-    def load(self, step: Value, *, prefetch: bool = False) -> Known:
-        function, vectors, known = self._kernel.function, self._vectors, {}
-        for name, array in zip(self._kernel.program.operands, self._arrays, strict=False):
-            start, stride, dtype, access, offsets, ahead = array
-            address, type = start + step * stride, element_type(dtype)
-            if access == "dense":
-                raw = address.load(vectors.of(type))
-                if prefetch:
-                    hints = (
-                        Value(function, "i32", text) for text in "031"
-                    )  # read, all caches, data
-                    function.call("llvm.prefetch.p0", "void", address + ahead, *hints)
-            elif access == "same":
-                raw = vectors.splat(address.load(type))
-            else:
-                raw = vectors.assemble([(address + offset).load(type) for offset in offsets])
-            known[name] = vectors.widen(raw, dtype, name.boolean)
-        return known
-
-    def store(self, step: Value, values: Sequence[Value]) -> None:
-        vectors, first = self._vectors, len(self._kernel.program.operands)
-        for value, (start, stride, dtype, access, offsets, _) in zip(
-            values, self._arrays[first:], strict=True
-        ):
-            address, narrow = start + step * stride, vectors.narrow(value, dtype)
-            if access == "dense":
-                address.store(narrow)
-                continue
-            for lane, offset in enumerate(offsets or [0]):
-                (address + offset).store(vectors.lane(narrow, lane, element_type(dtype)))

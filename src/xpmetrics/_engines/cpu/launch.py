@@ -17,6 +17,7 @@ from xpmetrics._inputs.backends import Array
 
 # Waking a thread takes about 50 µs, in which the kernel does this many operations.
 WORK_PER_THREAD = 2**21
+_NO_SCORES = numpy.empty(0)
 
 
 @functools.lru_cache(maxsize=512)
@@ -31,14 +32,13 @@ def prepare(task: Task) -> Launch:
     arrays = len(task.dtypes) + len(program.givens) + bool(task.codes) + task.absorbs
     pack = struct.Struct(f"{len(CALL_WORDS) + 1 + arrays}Q").pack
     # Without scores the kernel ignores their address, so any array will do.
-    allocate = task.backend.allocator(*task.output) if program.scores else _always(numpy.empty(0))
+    allocate = task.backend.allocator(*task.output) if program.scores else lambda: _NO_SCORES
     score_address = address if program.scores else id
+    job_at = ctypes.addressof(job)
     tasks = layout.panels * layout.splits
     useful_threads = min(tasks, layout.elements * program.operations // WORK_PER_THREAD)
 
-    def launch_alone(
-        arrays: Sequence[Array], job_at: int = ctypes.addressof(job), _: object = job
-    ) -> Array:
+    def launch_alone(arrays: Sequence[Array], _: object = job) -> Array:
         scores = allocate()
         if kernel(pack(job_at, tasks, 0, 0, score_address(scores), *map(address, arrays))):
             raise MemoryError
@@ -52,7 +52,7 @@ def prepare(task: Task) -> Launch:
 
         def run(count: int, gathers: bool, threads: int) -> None:
             shared[0] = 0
-            call = pack(ctypes.addressof(job), count, shared_at, gathers, *addresses)
+            call = pack(job_at, count, shared_at, gathers, *addresses)
 
             # The defaults keep the memory alive for workers, should the caller be interrupted.
             def work(_: object = (arrays, scores, shared, job)) -> int:
@@ -67,7 +67,3 @@ def prepare(task: Task) -> Launch:
         return scores
 
     return launch_shared if layout.splits > 1 or useful_threads > 1 else launch_alone
-
-
-def _always(value: Array) -> Any:
-    return lambda: value

@@ -18,12 +18,12 @@ from xpmetrics._plan.scan import Program
 T = TypeVar("T")
 Access = Literal["dense", "same", "scattered"]  # how the lanes of a vector lie in memory
 
-LONG_AXIS = 48  # a shorter row of samples is not worth merging lanes for
+LONG_AXIS = 224  # a shorter row of samples is not worth merging lanes for
 PANEL = 1024  # columns
 TASK_SIZE = 2**16  # elements that a thread takes at a time
 MOST_SPLITS = 128
 PARTIAL_BYTES = 2**22
-PREFETCH_BYTES = 2048
+PREFETCH_ELEMENTS = 512
 
 
 class Variant(NamedTuple):
@@ -52,6 +52,10 @@ class Job(NamedTuple, Generic[T]):
     units: T  # runs in all segments
     splits: T  # of the units among tasks
     chunk: T  # steps that a vector takes before the next vector has its turn
+    steps_ahead: T  # with `lanes_ahead`, where prefetching starts
+    lanes_ahead: T
+    lanes_per_turn: T  # how far it moves while a vector takes a chunk
+    lanes_per_row: T  # where it wraps to the next step
     claim: T  # tasks that a thread takes at a time
     pitch: T  # lanes allotted to each statistic
     outer_axes: T
@@ -66,15 +70,12 @@ class Tables(NamedTuple):
     constants: int
     row_strides: int
     column_strides: int
-    prefetch_distances: int
     axes: int  # outer axes, then segment axes, innermost first: size, result stride, strides
 
     @classmethod
     def of(cls, program: Program, arrays: int) -> "Tables":
         strides = len(Job._fields) + len(program.constants)
-        return cls(
-            len(Job._fields), strides, strides + arrays, strides + 2 * arrays, strides + 3 * arrays
-        )
+        return cls(len(Job._fields), strides, strides + arrays, strides + 2 * arrays)
 
 
 class Layout(NamedTuple):
@@ -108,14 +109,13 @@ def lay_out(task: Task) -> Layout:
     # The split follows from the shape alone, so the bits do not depend on the thread count.
     most = min(units, MOST_SPLITS, max(PARTIAL_BYTES // (8 * partial_words), 2 * (all_panels == 1)))
     splits = max(1, min(most, elements // (all_panels * max(TASK_SIZE, 8 * lanes))))
-    chunk = RUN_LENGTH if lanes <= width else max(8, 1024 // lanes)
+    chunk = RUN_LENGTH
+    if lanes > width and task.distance(columns) < task.distance(rows):
+        # Rows a multiple of a page apart compete for the same 8 places in the cache.
+        chunk = max(4 if task.distance(rows) % 2048 == 0 else 12, 1024 // lanes)
+    is_one_stream = chunk == RUN_LENGTH or chunk * width > lanes
 
-    def distance(stride: int) -> int:
-        return (
-            stride * fold * chunk if lanes > width else int(math.copysign(PREFETCH_BYTES, stride))
-        )
-
-    words = [*rows.strides, *columns.strides, *map(distance, rows.strides)]
+    words = [*rows.strides, *columns.strides]
     for axis in outer[::-1] + segments[::-1]:
         words += [axis.size, axis.result_stride, *axis.strides]
     lane_table = len(Job._fields) + len(program.constants) + len(words)
@@ -135,6 +135,10 @@ def lay_out(task: Task) -> Layout:
         units=units,
         splits=splits,
         chunk=chunk,
+        steps_ahead=0 if is_one_stream else chunk,
+        lanes_ahead=max(PREFETCH_ELEMENTS, chunk * lanes * (chunk < RUN_LENGTH)) * is_one_stream,
+        lanes_per_turn=width * min(chunk, steps),
+        lanes_per_row=2**62 if is_one_stream else lanes,
         claim=max(1, TASK_SIZE * all_panels * splits // max(1, elements)),
         pitch=pitch,
         outer_axes=len(outer),
