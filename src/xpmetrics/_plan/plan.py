@@ -107,4 +107,5 @@ def passes_on_nan(score: Expr, column: Expr) -> bool:
                 return None
         return "nan" if spoiled else None
 
-    return interpret([score], {column: "nan"}, fate)[0] == "nan"
+    known: dict[Expr, object] = {column: "nan"}
+    return interpret([score], known, fate)[0] == "nan"

@@ -20,7 +20,7 @@ class _Place(NamedTuple):
 
 
 class Cursor:
-    """Vectors take turns down a chunk's columns. Meanwhile later data is fetched in memory order."""
+    """Vectors take turns down a chunk's columns, while later data is fetched in memory order."""
 
     def __init__(
         self,
@@ -98,5 +98,5 @@ class Cursor:
             if place.access == "dense":
                 address.store(narrow)
                 continue
-            for lane, offset in enumerate(place.offsets or [0]):
+            for lane, offset in enumerate(place.offsets or [self._function.value(0)]):
                 (address + offset).store(vectors.lane(narrow, lane, element_type(place.dtype)))

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 from xpmetrics._engines.cuda.geometry import Variant, plan_geometry
@@ -11,7 +11,7 @@ from xpmetrics._engines.fused import Launch, Task
 from xpmetrics._inputs.backends import Array, Backend
 
 
-class Runtime(Protocol):
+class Runtime(Hashable, Protocol):
     """One library's way to one device. It raises ImportError or OSError if it cannot start."""
 
     processors: int

@@ -23,7 +23,7 @@ class Arithmetic:
 
     def __init__(self, backend: Backend, differentiable: bool) -> None:
         self._backend, self._xp = backend, backend.xp
-        self._operations = _OPERATORS | {
+        self._operations: dict[str, Callable[..., Any]] = _OPERATORS | {
             "where": self._where,
             "maximum": functools.partial(self._extreme, "maximum", operator.lt),
             "minimum": functools.partial(self._extreme, "minimum", operator.gt),

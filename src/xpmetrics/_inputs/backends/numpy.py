@@ -43,7 +43,7 @@ class NumPy(Backend):
     def widen(self, array: Array) -> Array:
         return numpy.asarray(array, self.float)
 
-    unstack = staticmethod(iter)
+    unstack: Any = staticmethod(iter)
     dense = staticmethod(numpy.ascontiguousarray)  # type: ignore[assignment]
     # Gives a numpy.float64 where `...` would not.
     row = staticmethod(operator.getitem)  # type: ignore[assignment]
