@@ -14,7 +14,7 @@ import xpmetrics as xm
 from benchmarks.data import FIVE, installed
 from benchmarks.handwritten import EXPRESSIONS, Columns, Groups
 from benchmarks.timing import Step, agree
-from tests.references import BY_KEY
+from tests import references
 
 
 def directly(score, *arrays):
@@ -45,14 +45,15 @@ def with_array_api(call):
 
 
 def host_calls(peers, tensors, form=directly):
-    """For data on a GPU, the peers that need it copied to the host."""
+    """The NumPy peers of data that NumPy cannot view: on a GPU, or in bfloat16."""
 
     def copying(score):
-        return form(score, *(tensor.cpu().numpy() for tensor in tensors))()
+        readable = (t.float() if t.dtype == torch.bfloat16 else t for t in tensors)
+        return form(score, *(tensor.cpu().numpy() for tensor in readable))()
 
     on_host = (peer for peer in peers if not peer.takes_tensors and installed(peer.module))
-    calls = {f"{peer.library} on a host copy": partial(copying, peer.function) for peer in on_host}
-    return calls if tensors[0].is_cuda else {}
+    calls = {f"{peer.library} on a NumPy copy": partial(copying, peer.function) for peer in on_host}
+    return {} if suit_numpy(tensors) else calls
 
 
 def handwritten_calls(row, tensors, form=directly, samples=Columns):
@@ -79,7 +80,10 @@ def by_column(score, y, p, *weight):
 
 
 def widen_all(*arrays):
-    return [a.float() if isinstance(a, torch.Tensor) else a.astype("float32") for a in arrays]
+    return [
+        a.float() if isinstance(a, torch.Tensor) else a.astype("float32", copy=False)
+        for a in arrays
+    ]
 
 
 def widening(form):
@@ -96,10 +100,25 @@ def scoring(row, y, p, weight=None, around=lambda form: form):
     rivals = peer_calls(whole, tensors, around(forms[0]))
     if is_narrow(y):
         rivals |= peer_calls(whole, tensors, form, " after a cast")
-    workarounds = handwritten_calls(row, tensors, plain) | host_calls(whole, tensors, form)
+    workarounds = handwritten_calls(row, tensors, plain)
+    (workarounds if y.is_cuda else rivals).update(host_calls(whole, tensors, form))
     if y.ndim > 1:
+        rivals |= peer_calls(told_the_outputs(whole, y.shape[1]), tensors, form, " per output")
         workarounds |= peer_calls(peers, tensors, looped, " in a loop")
     return Step(rivals, workarounds)
+
+
+def told_the_outputs(peers, count):
+    """Some functions of torchmetrics pool the columns, unless they are given `num_outputs`."""
+    for peer in peers:
+        if peer.library == "torchmetrics" and installed(peer.module):
+            function = getattr(importlib.import_module(peer.module), peer.name)
+            if takes_outputs(function):
+                yield references.torchmetrics(peer.name, **peer.options, num_outputs=count)
+
+
+def takes_outputs(function):
+    return "num_outputs" in inspect.signature(function).parameters
 
 
 def is_narrow(tensor):
@@ -195,12 +214,12 @@ def streaming_metric(peer, y):
     kind = classes.get(peer.name.replace("_", ""))
     if kind is None:
         return None
-    sized = y.ndim > 1 and "num_outputs" in inspect.signature(kind).parameters
+    sized = y.ndim > 1 and takes_outputs(kind)
     return kind(**peer.options, **({"num_outputs": y.shape[1]} if sized else {})).to(y.device)
 
 
 def peer_of(name, library):
-    return next(peer for peer in BY_KEY[name].peers if peer.library == library)
+    return next(peer for peer in references.BY_KEY[name].peers if peer.library == library)
 
 
 def five_in_a_collection(y):
@@ -226,6 +245,6 @@ def only(row, y, p, *libraries):
 
 
 def is_one_pass(row):
-    # The catalogue describes a metric with its default parameters, and these need no sort.
+    # The catalogue describes default parameters. These others add a sort, a pass or a series.
     streams = next(info.streams for info in xm.list_metrics() if info.name == row.name)
-    return streams and row.parameters.get("normalization") != "iqr"
+    return streams and not any(word in row.key for word in ("iqr", "d2_tweedie", "period"))

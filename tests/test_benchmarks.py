@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from references import BY_KEY
+from references import BY_KEY, make_data
 
 ROOT = Path(__file__).parents[1]
 
@@ -63,3 +63,12 @@ def test_only_rivals_that_agree_count(benchmark_module):
     assert set(race(rivals).disagreed) == {"wrong", "undefined"}
     assert race(rivals, loop=lambda: 1.0).rival == "loop"
     assert race(rivals | {"right": lambda: 1.0}, loop=lambda: 1.0).rival == "right"
+
+
+def test_handwritten_rivals_are_right(benchmark_module):
+    """A wrong one would drop out of its race, and flatter us."""
+    written = benchmark_module("handwritten")
+    for row in (row for row in BY_KEY.values() if row.name in written.EXPRESSIONS):
+        data = make_data(22, members=row.members)
+        value = written.EXPRESSIONS[row.name](written.Columns(*data), **row.parameters)
+        assert row.matches(value, row.exact(*data)), row

@@ -15,7 +15,7 @@ from benchmarks.wide.cases import draw_cases
 from benchmarks.wide.measure import measure
 
 TARGET, FLOOR_TARGET = 2, 1.3
-CASES = 160
+CASES = 144
 
 
 def parse_arguments():

@@ -128,9 +128,9 @@ def draw_details(rng, case):
 
 
 def has_weighted_rival(row):
-    by_hand = row.name in EXPRESSIONS and row.smooth and "median" not in row.name
-    plain = not row.parameters.keys() & {"normalization", "correction"}
-    return has_peer(row, lambda peer: peer.weighted) or (by_hand and plain)
+    takes_quantile = "median" in row.key or "iqr" in row.key
+    by_hand = row.name in EXPRESSIONS and not takes_quantile and not row.counts_rows
+    return by_hand or has_peer(row, lambda peer: peer.weighted)
 
 
 def draw_cases(seed, largest):

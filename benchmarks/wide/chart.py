@@ -5,7 +5,7 @@ from matplotlib.ticker import FuncFormatter
 
 from benchmarks.wide.cases import INTERFACES
 
-MARKERS = "osD^vPX*"
+MARKERS = "osD^vPX<"
 
 
 def save_chart(results, target, title, path):

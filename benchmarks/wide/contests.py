@@ -128,13 +128,18 @@ def accumulator(case, y, p):
     (row,) = case.rows
     batches = in_batches(held_as(case.container, y), held_as(case.container, p))
     ours = partial(stream, xm.Accumulator({"score": row.metric}), batches)
-    step = rivals.scoring(row, y, p, around=joining)
+    joined = rivals.scoring(row, y, p, around=joining)
+    step = Step(
+        {f"{name} on joined batches": call for name, call in joined.rivals.items()},
+        {f"{name} on joined batches": call for name, call in joined.workarounds.items()},
+        itemgetter("score"),
+    )
     for peer in row.peers:
         if peer.library in ("torchmetrics", "torcheval") and installed(peer.module):
             metric = rivals.streaming_metric(peer, y)
             if metric is not None:
                 step.rivals[f"{peer.library} class"] = partial(stream, metric, in_batches(p, y))
-    return ours, [dataclasses.replace(step, expected=itemgetter("score"))]
+    return ours, [step]
 
 
 def scorer(case, y, p):

@@ -13,7 +13,7 @@ from benchmarks.wide.cases import RESAMPLES
 from benchmarks.wide.contests import CONTESTS, make_inputs
 
 FIRST_SIZE, GROWTH = 3000, 8
-RIVAL_SECONDS = 1.5
+RIVAL_SECONDS = 1
 OVERHEAD_SECONDS = 0.02  # a shorter call says little about a larger one
 LARGE = 10_000_000
 
