@@ -97,7 +97,8 @@ def agree(ours, theirs, tolerance):
     ours, theirs = on_host(ours), on_host(theirs)
     if ours.shape != theirs.shape:
         ours, theirs = ours.mean(), theirs.mean()
-    return bool(np.abs(ours - theirs).max() <= tolerance * np.abs(ours).max())
+    # By norm: at a kink, rounding may flip a few of a gradient's millions of entries.
+    return bool(np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(ours))
 
 
 def qualify(step, result, tolerance, disagreed):
