@@ -8,6 +8,8 @@ from xpmetrics._metric import metric
 from xpmetrics._metrics import *  # noqa: F403
 from xpmetrics._permetrics import RegressionMetric
 from xpmetrics._plan.graph import FormulaError
+from xpmetrics._resampling.bootstrap import bootstrap, compare
+from xpmetrics._resampling.results import Comparison, Interval
 from xpmetrics._scorer import scorer
 from xpmetrics._scores import Scores
 from xpmetrics._streaming.accumulator import Accumulator
@@ -15,10 +17,14 @@ from xpmetrics._streaming.accumulator import Accumulator
 __version__ = "0.1.0"
 __all__ = [
     "Accumulator",
+    "Comparison",
     "FormulaError",
+    "Interval",
     "MetricInfo",
     "RegressionMetric",
     "Scores",
+    "bootstrap",
+    "compare",
     "engine_for",
     "evaluate",
     "list_metrics",
