@@ -16,6 +16,8 @@ from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT, Y_TRUE, Plan, make_plan, m
 from xpmetrics._plan.scan import EVERY_SAMPLE, Sampling
 from xpmetrics._request import Request, any_nan
 
+NO_WEIGHT = "sample_weight is 0 for every sample; give some a positive weight"
+
 
 def has_nan(scores: Array, backend: Backend) -> bool:
     if scores.ndim:
@@ -24,6 +26,14 @@ def has_nan(scores: Array, backend: Backend) -> bool:
 
 
 def raise_if_faulty(request: Request, batch: Batch, *, needs_weight: bool = True) -> None:
+    raise_if_bad_samples(request, batch, needs_weight=needs_weight)
+    for fault, reason in request.forbidden:
+        if _anywhere(fault, batch, request.sampling(batch.columns)):
+            raise ValueError(reason)
+
+
+def raise_if_bad_samples(request: Request, batch: Batch, *, needs_weight: bool) -> None:
+    """The faults of weights and missing values, which are the same for every metric."""
     xp = Namespace()
     if SAMPLE_WEIGHT in batch.columns:
         unweighted = make_sampling([], weighted=False, masked=MASK in batch.columns, omit=False)
@@ -32,7 +42,7 @@ def raise_if_faulty(request: Request, batch: Batch, *, needs_weight: bool = True
                 "sample_weight holds a negative, NaN or infinite value; use 0 to drop a sample"
             )
         if needs_weight and not _anywhere(xp.any(SAMPLE_WEIGHT != 0), batch, EVERY_SAMPLE):
-            raise ValueError("sample_weight is 0 for every sample; give some a positive weight")
+            raise ValueError(NO_WEIGHT)
     sampling = request.sampling(batch.columns)
     if request.spec.nan_policy == "raise":
         for column in request.data:
@@ -41,9 +51,6 @@ def raise_if_faulty(request: Request, batch: Batch, *, needs_weight: bool = True
                 raise ValueError(
                     f"{name} holds NaN; fix it, or drop such pairs with nan_policy='omit'"
                 )
-    for fault, reason in request.forbidden:
-        if _anywhere(fault, batch, sampling):
-            raise ValueError(reason)
 
 
 def stray_codes(request: Request, batch: Batch, *, may_raise: bool) -> Array | None:

@@ -2,9 +2,9 @@
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Hashable, Mapping
-from sys import modules
 from typing import Any, Literal, Protocol
 
 from xpmetrics._cache import remember
@@ -147,7 +147,8 @@ def metric(
             groups: Any = None,
             **options: Any,
         ) -> Any:
-            if DYNAMO in modules and (graph := graph_builder()):
+            # Not `from sys import modules`: cloudpickle would send that dict along with a metric.
+            if DYNAMO in sys.modules and (graph := graph_builder()):
                 arguments = y_true, y_pred, sample_weight, where, groups
                 return graph.score(function, options, arguments, single=True)
             if default and not options:

@@ -12,7 +12,7 @@ from xpmetrics import _metrics as catalogue
 from xpmetrics._catalogue import definition_of
 from xpmetrics._evaluate import evaluate
 from xpmetrics._inputs.arguments import Arguments, as_array, gather
-from xpmetrics._inputs.backends import NUMPY, Array, backend_of
+from xpmetrics._inputs.backends import NUMPY, Array, backend_of, is_instance
 from xpmetrics._inputs.frame import SKLEARN_AXIS, frame_data
 from xpmetrics._metrics import permetrics_variants as variants
 from xpmetrics._metrics.parameters import check_choice, check_integer
@@ -81,6 +81,8 @@ class _Code:
     def finish(self, scores: Array, settings: _Settings) -> Any:
         """From the metric's score per output to what the caller asked for."""
         multi_output, force_finite, finite_value, _ = settings
+        if is_instance(scores, "dask.array", "Array"):
+            scores = scores.compute()
         if self.factor != 1:
             scores = scores * self.factor
         backend = backend_of(scores) or NUMPY

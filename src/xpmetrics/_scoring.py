@@ -15,7 +15,7 @@ from xpmetrics._engines import FusedEngine, choose_engine, execute, forced_engin
 from xpmetrics._engines.execute import with_gradient
 from xpmetrics._engines.runner import Picker, make_runner, picker
 from xpmetrics._faults import has_nan, raise_if_faulty, stray_codes
-from xpmetrics._inputs.arguments import Arguments, as_array, gather
+from xpmetrics._inputs.arguments import Arguments, as_array, gather, holds_dask
 from xpmetrics._inputs.backends import FINGERPRINTS, Array, Backend
 from xpmetrics._inputs.batch import Batch, make_batch
 from xpmetrics._inputs.frame import Frame
@@ -50,6 +50,8 @@ def score(
         return call(y, p, weight, mask, codes, extras)
 
     given = Arguments(y, p, weight, mask, codes)
+    if holds_dask(given):
+        return _score_lazily(request, given, extras)
     backend, arguments = gather(
         given, request.spec.axis, members=bool(request.members), extras=extras
     )
@@ -61,6 +63,16 @@ def score(
         return _prepare(request, backend, arguments)(*arguments, extras)
     call = _calls.get(key) or remember(_calls, key, _prepare(request, backend, arguments))
     return call(*arguments, extras)
+
+
+def _score_lazily(request: Request, given: Arguments, extras: Extras) -> Any:
+    from xpmetrics._chunked.arrays import line_up
+    from xpmetrics._chunked.graph import score_chunks
+
+    data = line_up(request, given, extras)
+    check_frame(request, data.frame)
+    naive = naive_scores(request, data.backend, data.frame, extras)
+    return score_chunks(request, data, naive, extras)
 
 
 def count_groups(backend: Backend, codes: Array) -> int:

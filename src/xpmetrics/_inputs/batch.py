@@ -46,13 +46,10 @@ def member_column(members: Members, index: int) -> Expr:
     return variable((members, index), per_sample=True)
 
 
-def make_batch(
-    backend: Backend,
-    arguments: Arguments,
-    axis: Any,
-    n_groups: int | None = None,
-    members: Sequence[Members] = (),
-) -> Batch:
+def fit_shapes(
+    arguments: Arguments, axis: Any, n_groups: int | None, members: bool
+) -> tuple[Frame, dict[str, Shape]]:
+    """Return the frame, and by name the shape that fits each given argument to it."""
     y_true, y_pred, weight, mask, codes = arguments
     pred_shape = tuple(y_pred.shape)
     if members and len(pred_shape) <= y_true.ndim:
@@ -61,27 +58,42 @@ def make_batch(
             "y_pred needs one more axis, the last, for its members or bounds"
         )
     frame, true, pred = frame_data(tuple(y_true.shape), pred_shape[: -1 if members else None], axis)
+    shapes = {"y_true": true, "y_pred": pred + pred_shape[-1:] if members else pred}
+    for name, array in (("sample_weight", weight), ("where", mask)):
+        if array is not None:
+            shapes[name] = frame_weights(name, tuple(array.shape), frame, axis)
+    if codes is not None:
+        shapes["groups"] = tuple(codes.shape)
+        check_groups(shapes["groups"], frame)
+        frame = frame._replace(n_groups=n_groups)
+    elif n_groups is not None:
+        raise TypeError(f"n_groups={n_groups} needs groups, an integer code for each sample")
+    return frame, shapes
 
-    def fitted(array: Array, shape: Shape) -> Array:
+
+def make_batch(
+    backend: Backend,
+    arguments: Arguments,
+    axis: Any,
+    n_groups: int | None = None,
+    members: Sequence[Members] = (),
+) -> Batch:
+    frame, shapes = fit_shapes(arguments, axis, n_groups, bool(members))
+
+    def fitted(name: str) -> Array:
+        array, shape = getattr(arguments, name), shapes[name]
         return array if array.shape == shape else backend.xp.reshape(array, shape)
 
-    columns = {Y_TRUE: fitted(y_true, true)}
+    columns = {Y_TRUE: fitted("y_true")}
     if members:
-        wide = backend.widen(columns[Y_TRUE]), backend.widen(fitted(y_pred, pred + pred_shape[-1:]))
+        wide = backend.widen(columns[Y_TRUE]), backend.widen(fitted("y_pred"))
         with backend.quietly():
             for reduce in members:
                 parts = enumerate(reduce(backend.xp, *wide))
                 columns |= {member_column(reduce, index): part for index, part in parts}
     else:
-        columns[Y_PRED] = fitted(y_pred, pred)
-    for column, array in ((SAMPLE_WEIGHT, weight), (MASK, mask)):
-        if array is not None:
-            columns[column] = fitted(
-                array, frame_weights(column.detail, tuple(array.shape), frame, axis)
-            )
-    if codes is not None:
-        check_groups(tuple(codes.shape), frame)
-        frame = frame._replace(n_groups=n_groups)
-    elif n_groups is not None:
-        raise TypeError(f"n_groups={n_groups} needs groups, an integer code for each sample")
-    return Batch(backend, frame, columns, codes)
+        columns[Y_PRED] = fitted("y_pred")
+    for column in (SAMPLE_WEIGHT, MASK):
+        if column.detail in shapes:
+            columns[column] = fitted(column.detail)
+    return Batch(backend, frame, columns, arguments.groups)
