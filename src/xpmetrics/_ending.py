@@ -40,6 +40,7 @@ class Ending:
     def __init__(self, request: Request, backend: Backend, frame: Frame, dtype: Any) -> None:
         spec = request.spec
         self._request, self._backend, self._frame = request, backend, frame
+        backend.admit_mapping(Scores)
         shape = frame.output_shape
         if spec.multioutput != "raw_values":
             shape = ()
@@ -70,6 +71,9 @@ class Ending:
     def averaged(self, scores: Array, engine: Engine, extras: Extras) -> Array:
         multioutput = self._request.spec.multioutput
         by_variance = multioutput == "variance_weighted"
+        if multioutput == "uniform_average" and self._backend.needs_gradient(scores):
+            # For so few values torch's own backward costs half as much as one through Python.
+            return scores.mean(2).view(self.result.shape).to(self.result.dtype)
         columns = {_SCORE: scores}
         if by_variance:
             columns = {_SCORE: scores[:-1, ...], _SHARE: scores[-1:, ...]}

@@ -20,6 +20,8 @@ class Scores(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         if key not in self._keys:
             raise KeyError(f"{key!r} is not among the scores: {', '.join(map(str, self._keys))}")
+        if type(self._stacked) is tuple:  # as a JAX transform returns them
+            return self._stacked[self._keys.index(key)]
         row = self._stacked[self._keys.index(key), ...]
         return row[()] if isinstance(row, numpy.ndarray) else row
 

@@ -98,6 +98,9 @@ class Backend:
         """A context for making arrays that outlive the call and are written to later."""
         return nullcontext()
 
+    def admit_mapping(self, kind: Callable[[tuple[str, ...], tuple[Array, ...]], Any]) -> None:
+        """Let the library's transforms take and return mappings made by `kind(keys, values)`."""
+
     # The rest serves the fused engines.
     describe: Callable[[Array], Description] = operator.attrgetter("dtype", "shape", "strides")
 

@@ -1,11 +1,13 @@
 """JAX. Imported only once one of its arrays has been seen."""
 
+import functools
 from typing import Any
 
 import jax
 import numpy
 
 from xpmetrics._inputs.backends.base import Array, Backend
+from xpmetrics._locks import fork_safe_lock
 
 
 class Jax(Backend):
@@ -30,11 +32,21 @@ class Jax(Backend):
         # Inside jit even arrays from outside give traced results.
         return any(isinstance(array, jax.core.Tracer) for array in (*arrays, jax.numpy.zeros(())))
 
-    def needs_gradient(self, *arrays: Array) -> bool:
-        return self.is_traced(*arrays)
-
     def detach(self, array: Array) -> Array:
         return jax.lax.stop_gradient(array)
+
+    def admit_mapping(self, kind: Any) -> None:
+        with _registering:
+            _register(kind)
+
+
+_registering = fork_safe_lock()
+
+
+@functools.cache
+def _register(kind: Any) -> None:
+    # A leaf for each key, since vmap and scan put their axis in front of every leaf.
+    jax.tree_util.register_pytree_node(kind, lambda m: (tuple(m.values()), tuple(m)), kind)
 
 
 _BACKENDS = {has: Jax(has, jax.default_backend() == "cpu") for has in (False, True)}
