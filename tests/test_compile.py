@@ -133,6 +133,16 @@ def test_gradients_of_array_parameters_and_of_steps():
     assert torch.autograd.gradcheck(compiled(loss), leaves, check_undefined_grad=False)
 
 
+@pytest.mark.parametrize("transform", [torch.vmap, lambda f: torch.vmap(torch.func.grad(f))])
+def test_function_transforms(transform):
+    def plain(y, p):
+        return 1 - ((p - y) ** 2).mean() / y.var(correction=0)
+
+    step = compiled(lambda y, p: transform(xm.r2_score)(y, p))
+    for shape in [(3, 8), (3, 11)]:
+        torch.testing.assert_close(step(*tensors(shape)), transform(plain)(*tensors(shape)))
+
+
 def test_numpy_arrays():
     y, p = make_data(9)
     found = compiled(lambda y, p: xm.r2_score(y, p))(y, p)

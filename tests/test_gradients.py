@@ -203,6 +203,26 @@ def test_writing_to_an_input_before_backward_is_an_error():
         score.backward()
 
 
+def test_writing_to_the_codes_before_backward_is_an_error():
+    codes = torch.arange(N) % 2
+    score = xm.r2_score(*leaves(*make_data(N)), groups=codes, n_groups=2)
+    codes.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        score.sum().backward()
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (3, 2), (70, 3), (3, 70), (40, 1100)])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    "lay_out", [torch.clone, torch.t, lambda x: x.repeat_interleave(2, 1)[:, ::2]]
+)
+def test_every_result_has_its_own_upstream_gradient(shape, axis, lay_out):
+    inputs = leaves(*make_data(shape))
+    y, p = map(lay_out, inputs)
+    actual, expected = xm.r2_score(y * 1, p, axis=axis), plain_r2(*map(lay_out, inputs), axis)
+    assert_same_gradients(actual, expected, inputs)
+
+
 def test_saved_tensors_may_come_back_in_another_layout():
     y, p = leaves(*make_data((3, N)))
     xm.r2_score(y.T, p.T).backward()

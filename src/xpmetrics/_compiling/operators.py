@@ -33,7 +33,7 @@ def label_of(request: Request, extras: Extras) -> str:
     return next(x for x in labels if _calls.setdefault(x, (request, extras))[0].spec == spec)
 
 
-def _scores(label: str, arrays: Sequence[Any]) -> Tensor:
+def score_by_label(label: str, arrays: Sequence[Any]) -> Tensor:
     """`arrays` are the five arguments of a call, then its array parameters."""
     request, extras = _calls[label]
     y_true, y_pred, weight, mask, codes, *parameters = arrays
@@ -63,7 +63,9 @@ def scores(
     parameters: list[Tensor],
 ) -> Tensor:
     with torch.no_grad():
-        return _scores(label, [y_true, y_pred, weight, mask, codes, *parameters]).contiguous()
+        return score_by_label(
+            label, [y_true, y_pred, weight, mask, codes, *parameters]
+        ).contiguous()
 
 
 @torch.library.custom_op("xpmetrics::gradients", mutates_args=())
@@ -74,7 +76,7 @@ def gradients(
         inputs: list[Any] = [None if array is None else array.detach() for array in arrays]
         leaves = [inputs[position].requires_grad_() for position in wanted]
         found = torch.autograd.grad(
-            _scores(label, inputs), leaves, upstream, materialize_grads=True
+            score_by_label(label, inputs), leaves, upstream, materialize_grads=True
         )
     # The compiler counts on dense results that share no memory.
     shared = len({gradient.data_ptr() for gradient in found}) < len(found)

@@ -25,7 +25,10 @@ def score(metrics: Any, options: Mapping[str, Any], arguments: Arguments, single
     is_numpy = not any(isinstance(argument, torch.Tensor) for argument in arguments)
     label, *keys = _call_label(*described, single, is_numpy)
     tensors = _tensors((*arguments, *parameters))
-    result = operators.scores(label, *tensors[:5], tensors[5:])
+    if torch._C._are_functorch_transforms_active():
+        result = _transformable(label, tensors)
+    else:
+        result = operators.scores(label, *tensors[:5], tensors[5:])
     result = result.numpy() if is_numpy else result
     return result if single else Scores(tuple(keys), result)
 
@@ -43,6 +46,14 @@ def update(handle: Any, request: Any, arguments: Arguments, scored: bool) -> Sco
 def outside(function: Any) -> Any:
     """Break the graph, and call `function` as usual."""
     return function()
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _transformable(label: str, tensors: list[Any]) -> Any:
+    """vmap and grad cannot see into an operator, so they get the portable engine's arithmetic."""
+    # That engine's steps depend on the sizes, so these must be numbers, not symbols.
+    sized = [x if x is None else x[None].view([*map(int, x.shape)]) for x in tensors]
+    return operators.score_by_label(label, sized)
 
 
 def _tensors(values: Arguments) -> list[Any]:

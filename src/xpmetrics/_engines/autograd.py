@@ -11,46 +11,52 @@ from typing import Any
 
 import torch
 
+from xpmetrics._cache import remember
 from xpmetrics._engines.base import Engine, Known, Output
 from xpmetrics._engines.fused import FusedEngine, Launch
 from xpmetrics._engines.portable import PORTABLE
+from xpmetrics._engines.runner import make_runner, picker
 from xpmetrics._inputs.backends import FINGERPRINTS, Array
 from xpmetrics._inputs.batch import Batch
 from xpmetrics._plan.gradient import gradient_plan, upstream
 from xpmetrics._plan.plan import Plan
 
-RunStages = Callable[[Plan, Batch, Engine, Output, Known], tuple[Array, Sequence[Array]]]
 # From the inputs and the gradient of the scores to a gradient, or None, for each input.
 Backward = Callable[[Sequence[Array], Array], list[Array | None]]
 
+_functions: dict[Hashable, "Differentiable"] = {}
 
-def execute(
-    plan: Plan, batch: Batch, engine: Engine, output: Output, known: Known, run_stages: RunStages
-) -> Array:
+
+def execute(plan: Plan, batch: Batch, engine: Engine, output: Output, known: Known) -> Array:
+    arrays = [*known.values()] if batch.codes is None else [*known.values(), batch.codes]
     if not isinstance(engine, FusedEngine):
-        return _connected(run_stages(plan, batch, engine, output, known)[0], known.values())
-    return Differentiable(plan, batch, engine, output, known, run_stages)(tuple(known.values()))
+        return _connected(make_runner(plan, batch, engine, output, known)(arrays)[0], arrays)
+    layout = *known, *[(batch.backend.describe(array), array.requires_grad) for array in arrays]
+    key = plan, batch.backend, batch.frame, engine, output, layout
+    if (function := _functions.get(key)) is None:
+        run = make_runner(plan, batch, engine, output, known)
+        function = Differentiable(lambda arrays: run(arrays)[0], plan, batch, engine, output, known)
+        remember(_functions, key, function)
+    return function(arrays)
 
 
 class Differentiable:
-    """A plan as a function of arrays that lie in memory as those in `known` do."""
+    """A plan as a function of arrays that lie as those in `known` do, then the codes if any."""
 
     def __init__(
         self,
+        forward: Launch,
         plan: Plan,
         batch: Batch,
         engine: FusedEngine,
         output: Output,
         known: Known,
-        run_stages: RunStages,
-        launch: Launch | None = None,
     ) -> None:
-        self._plan, self._engine, self._output, self._run_stages = plan, engine, output, run_stages
-        self._batch = batch._replace(columns={})  # a prepared call must not keep the data alive
+        self.forward, self._plan, self._engine, self._output = forward, plan, engine, output
+        self._backend, self._frame = batch.backend, batch.frame
         self._shapes = {name: array.shape for name, array in known.items()}
-        self._wanted = tuple(name for name, array in known.items() if array.requires_grad)
+        self._wanted = {name: i for i, name in enumerate(known) if known[name].requires_grad}
         self._backwards: dict[Hashable, Backward] = {}
-        self.forward = launch or self._fused_scores
 
     def __call__(self, arrays: Sequence[Array]) -> Array:
         return _apply(self, *arrays)
@@ -63,92 +69,89 @@ class Differentiable:
             key = FINGERPRINTS[type(gradient)](gradient), *map(torch.Tensor.stride, arrays)
         except LookupError:
             return self._recompute(arrays, gradient)
-        if key not in self._backwards:
-            prepared = self._prepare_backward(arrays)
-            if prepared is None:
+        if (backward := self._backwards.get(key)) is None:
+            if (plan := gradient_plan(self._plan, tuple(self._wanted))) is None:
                 return self._recompute(arrays, gradient)
-            self._backwards[key] = prepared
-        return self._backwards[key](arrays, gradient)
+            backward = self._backwards[key] = self._prepare_backward(plan, arrays, gradient)
+        return backward(arrays, gradient)
 
-    def _named(self, arrays: Sequence[Array]) -> Known:
+    def _batch(self, arrays: Sequence[Array]) -> Batch:
         shapes = self._shapes.items()
-        return {name: a.view(shape) for (name, shape), a in zip(shapes, arrays, strict=True)}
-
-    def _fused_scores(self, arrays: Sequence[Array]) -> Array:
-        known = dict(zip(self._shapes, arrays, strict=True))
-        return self._run_stages(self._plan, self._batch, self._engine, self._output, known)[0]
+        known = {name: a.view(shape) for (name, shape), a in zip(shapes, arrays, strict=False)}
+        codes = arrays[-1] if self._frame.n_groups else None
+        return Batch(self._backend, self._frame, known, codes)
 
     def _recompute(self, arrays: Sequence[Array], gradient: Array) -> list[Array | None]:
         again = torch.is_grad_enabled()
         with torch.enable_grad():
             # Views tell apart the roles of a tensor that is passed twice.
             views = [array.view_as(array) for array in arrays]
-            known = self._named(views)
-            scores = execute(
-                self._plan, self._batch, PORTABLE, self._output, known, self._run_stages
-            )
+            batch = self._batch(views)
+            scores = execute(self._plan, batch, PORTABLE, self._output, batch.columns)
         wanted = [view for view in views if view.requires_grad]
         found = iter(torch.autograd.grad(scores, wanted, gradient, create_graph=again))
         return [next(found) if view.requires_grad else None for view in views]
 
-    def _prepare_backward(self, arrays: Sequence[Array]) -> Backward | None:
-        plan = gradient_plan(self._plan, self._wanted)
-        if plan is None:
-            return None
-        batch, known = self._batch, self._named(arrays)
-        frame, backend = batch.frame, batch.backend
-        count = len(self._plan.stages[-1].scan.scores)
-        codes = [] if batch.codes is None else [batch.codes]
-        is_wide = any(known[name].dtype is torch.float64 for name in self._wanted)
-        dtype = torch.float64 if is_wide else torch.float32
+    def _prepare_backward(self, plan: Plan, arrays: Sequence[Array], gradient: Array) -> Backward:
+        batch, frame, backend = self._batch(arrays), self._frame, self._backend
+        wanted = [batch.columns[name] for name in self._wanted]
+        dtype = torch.float64 if any(a.dtype is torch.float64 for a in wanted) else torch.float32
+        # Written in the order of the largest input, both run along memory and need no copy.
+        largest = max(wanted, key=torch.Tensor.numel).expand(frame.shape)
+        strides = torch.empty_like(largest, device="meta").stride()
+        allocate = functools.partial(
+            torch.empty_strided, frame.shape, strides, dtype=dtype, device=backend.device
+        )
 
-        # `backward` gathers values in one list: codes, inputs, upstream rows, then summaries.
-        names = [*known, *map(upstream, range(count))]
+        # The passes pick from one growing list: inputs, upstream rows, summaries, gradients.
+        count = len(self._plan.stages[-1].scan.scores)
+        codes = [len(arrays) - 1] * bool(frame.n_groups)
+        names = [*self._shapes, *[None] * len(codes), *map(upstream, range(count))]
         passes = []
-        for scan in (stage.scan for stage in plan.stages):
-            if not (scan.scores or scan.stores):
-                continue
-            slots = {name: slot for slot, name in enumerate(names, len(codes))}
-            # The gradients are the last values in the list.
-            picks = [*(slots[name] for name in scan.operands), *range(-len(scan.stores), 0)]
-            picks += [*(slots[name] for name in scan.givens), *range(len(codes))]
+        for scan, _ in plan.stages:
+            places = {name: place for place, name in enumerate(names)}
+            picks = [*(places[name] for name in scan.operands), *range(-len(scan.stores), 0)]
+            picks += [*(places[name] for name in scan.givens), *codes]
             shape = (len(scan.scores), *frame.result_shape)
             output = Output(shape, dtype if scan.stores else backend.float)
-            launch = self._engine.launcher(scan, batch, known, output)
-            passes.append((launch, picks, len(scan.scores)))
+            launch = self._engine.launcher(scan, batch, batch.columns, output, False, strides)
+            if not picks and backend.on_host:  # it only counts the samples, so once will do
+                launch = _fixed(launch(()))
+            passes.append((launch, picker(picks), len(scan.scores)))
             names += scan.scores
-        *gathering, (write, written_from, _) = passes
+        *gathering, (write, pick_all, _) = passes
 
-        rows = torch.empty((frame.outputs, frame.samples), device="meta")
-        allocate = functools.partial(
-            torch.empty_strided,
-            frame.shape,
-            batch.from_rows(rows).stride(),
-            dtype=dtype,
-            device=backend.device,
-        )
-        positions = [i for i, name in enumerate(known) if name in set(self._wanted)]
-        shapes = list(self._shapes.values())
-        folded = [i for i in positions if arrays[i].shape != frame.shape]
+        positions = list(self._wanted.values())
+        folded = [
+            (position, self._shapes[name])
+            for name, position in self._wanted.items()
+            if arrays[position].shape != frame.shape
+        ]
+        is_dense = gradient.is_contiguous() and not gradient.is_neg()
 
         def backward(arrays: Sequence[Array], gradient: Array) -> list[Array | None]:
-            values = [*codes, *arrays, *_rows(gradient.double().resolve_neg().contiguous(), count)]
-            for launch, picks, summaries in gathering:
-                values += _rows(launch([values[slot] for slot in picks]), summaries)
+            dense = gradient if is_dense else gradient.resolve_neg().contiguous()
+            values = [*arrays, *_rows(dense.double(), count)]
+            for launch, pick, summaries in gathering:
+                values += _rows(launch(pick(values)), summaries)
             found: list[Any] = [None] * len(arrays)
             for position in positions:
                 found[position] = allocate()
                 values.append(found[position])
-            write([values[slot] for slot in written_from])
-            for i in folded:
-                found[i] = found[i].sum_to_size(shapes[i]).reshape(arrays[i].shape)
+            write(pick_all(values))
+            for position, shape in folded:
+                found[position] = found[position].sum_to_size(shape).reshape(arrays[position].shape)
             return found
 
         return backward
 
 
+def _fixed(result: Array) -> Launch:
+    return lambda arrays: result
+
+
 def _rows(table: Array, count: int) -> Sequence[Array]:
-    return (table,) if count == 1 else table.view(count, -1).unbind()  # type: ignore[no-any-return]
+    return (table,) if count == 1 else table.view(count, -1).unbind()
 
 
 def _connected(scores: Array, arrays: Iterable[Array]) -> Array:
@@ -169,5 +172,5 @@ class _Fused(torch.autograd.Function):
         return None, *ctx.function.backward(ctx.saved_tensors, gradient)
 
 
-# `Function.apply` spends 3 µs on functorch, whose tensors never reach a fused engine.
-_apply = super(torch.autograd.Function, _Fused).apply  # type: ignore[misc]
+# `Function.apply` spends microseconds on functorch, whose tensors never reach a fused engine.
+_apply: Callable[..., Array] = super(torch.autograd.Function, _Fused).apply

@@ -24,7 +24,7 @@ def execute(
     if batch.backend.needs_gradient(*known.values()):
         from xpmetrics._engines import autograd
 
-        return autograd.execute(plan, batch, engine, output, known, run_stages)
+        return autograd.execute(plan, batch, engine, output, known)
     return run_stages(plan, batch, engine, output, known)[0]
 
 
@@ -35,7 +35,7 @@ def with_gradient(
     from xpmetrics._engines.autograd import Differentiable
 
     known = {operand: batch.columns[operand] for operand in plan.stages[0].scan.operands}
-    return Differentiable(plan, batch, engine, output, known, run_stages, launch)
+    return Differentiable(launch, plan, batch, engine, output, known)
 
 
 def run_stages(

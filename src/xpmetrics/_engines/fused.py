@@ -52,12 +52,23 @@ class FusedEngine(Engine):
         self._launcher = functools.lru_cache(maxsize=1024)(self._make_launcher)
 
     def launcher(
-        self, scan: Scan, batch: Batch, known: Known, output: Output, absorbs: bool = False
+        self,
+        scan: Scan,
+        batch: Batch,
+        known: Known,
+        output: Output,
+        absorbs: bool = False,
+        store_strides: tuple[int, ...] | None = None,
     ) -> Launch:
-        """A launch for these arrays, and for any others that lie in memory as they do."""
+        """A launch for these arrays, and for any others that lie in memory as they do.
+
+        Stores are rows, unless `store_strides` lays them over the frame as `describe` would say.
+        """
         backend = batch.backend
         operands = tuple([backend.describe(known[operand]) for operand in scan.operands])
         codes = None if batch.codes is None else backend.describe(batch.codes)
+        if store_strides is not None:
+            operands += ((output.dtype, batch.frame.shape, store_strides),) * len(scan.stores)
         return self._launcher(scan, backend, batch.frame, operands, codes, output, absorbs)
 
     def bind(self, scan: Scan, batch: Batch, operands: Known, output: Output) -> Bound:
@@ -94,7 +105,7 @@ class FusedEngine(Engine):
         absorbs: bool,
     ) -> Launch:
         storages = [backend.storage(operand) for operand in operands]
-        if scan.stores:
+        if scan.stores and len(storages) == len(scan.operands):
             dtype = backend.dtype_name(output.dtype)
             strides = _dense(frame, frame.output_axes + frame.axes, ELEMENT_SIZES[dtype])
             storages += [Storage(dtype, strides)] * len(scan.stores)

@@ -197,11 +197,11 @@ class Accumulator:
         scores = tally.add(batch, engine, output, givens)
         self._hold(tally, narrow)
 
-        if not inspects and _are_used_in_place(given, arguments, backend):
-            if add := tally.prepare_add(batch, engine, output):
-                shortcut = (lambda a: ending(add(a), engine, extras)) if scored else add
-                with contextlib.suppress(LookupError):
-                    remember(self._shortcuts, fingerprint(scored, *given), shortcut)
+        add = None if inspects else tally.prepare_add(batch, engine, output)
+        if add and _are_used_in_place(given, arguments, backend):
+            shortcut = (lambda arrays: ending(add(arrays), engine, extras)) if scored else add
+            with contextlib.suppress(LookupError):
+                remember(self._shortcuts, fingerprint(scored, *given), shortcut)
         return ending(scores, engine, extras) if scored else None
 
     def _gather(self, given: Arguments) -> tuple[Backend, Arguments]:
@@ -300,7 +300,7 @@ def _raise_if_faulty(request: Request, batch: Batch, engine: Engine, givens: Kno
 
 def _are_used_in_place(given: Arguments, gathered: Arguments, backend: Backend) -> bool:
     """Whether a kernel may read the caller's own arrays, as none had to be converted."""
-    return backend.engine != "portable" and all(
+    return all(
         before is after
         or (backend_of(before) is backend and backend.address(before) == backend.address(after))
         for before, after in zip(given, gathered, strict=True)

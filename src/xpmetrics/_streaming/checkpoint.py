@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xpmetrics._inputs.arguments import as_array
-from xpmetrics._inputs.backends import NUMPY, Array, backend_of
+from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of
 from xpmetrics._inputs.frame import SKLEARN_AXIS
 from xpmetrics._request import Request
 from xpmetrics._streaming.names import signature_of
@@ -79,7 +79,8 @@ def _tally(request: Request, shape: Any, stored: Mapping[str, Any]) -> Tally | N
         return None
     if not all(type(size) is int and size > 0 for size in shape):
         raise ValueError(f"its output_shape is {shape!r}")
-    backend, arrays = NUMPY, {}
+    backend: Backend = NUMPY
+    arrays = {}
     for name, value in stored.items():
         backend = backend_of(value) or NUMPY
         arrays[name] = backend.to_numpy(as_array(value, repr(name), backend))

@@ -99,7 +99,7 @@ class Metric(torchmetrics.Metric):
         if self._is_saved:
             destination[prefix + _KEY] = self._whole().state_dict()
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         if prefix + _KEY in state_dict:
             self.accumulator.load_state_dict(state_dict.pop(prefix + _KEY))
             self._update_count = 1

@@ -63,6 +63,7 @@ class Torch(Backend):
     def widen(self, array: Array) -> Array:
         return array.to(self.float)
 
+    unstack: Any = staticmethod(torch.unbind)  # array-api-compat's fails under vmap
     dense = staticmethod(torch.Tensor.contiguous)  # type: ignore[assignment]
 
     def is_traced(self, *arrays: Array) -> bool:
