@@ -74,7 +74,7 @@ def load(name):
         strict = importlib.import_module("array_api_strict")
         device = strict.Device("device1" if name == "strict" else "no_float64")
         convert = lambda values: strict.asarray(values, device=device)  # noqa: E731
-        return Backend(name, "portable", convert, has_float64=name == "strict")
+        return Backend(name, "portable", convert, has_float64=name == "strict", on_host=False)
     if name == "jax":
         return Backend(
             name, "portable", importlib.import_module("jax.numpy").asarray, has_float64=False

@@ -1,3 +1,5 @@
+import os
+
 import backends
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +19,11 @@ def pytest_addoption(parser):
         choices=known,
         help="run only the tests that take the backend fixture, on this backend; may be repeated",
     )
+
+
+def pytest_configure(config):
+    kernels = config.rootpath / ".pytest_cache" / "kernels"
+    os.environ.setdefault("XPMETRICS_CACHE_DIR", str(kernels))
 
 
 def pytest_generate_tests(metafunc):

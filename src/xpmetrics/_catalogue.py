@@ -43,7 +43,7 @@ def definition_of(function: Callable[..., Any]) -> Definition:
 
 
 def is_built_in(function: Callable[..., Any]) -> bool:
-    return function.__module__.startswith("xpmetrics.")
+    return str(function.__module__).startswith("xpmetrics.")
 
 
 def register(function: Callable[..., Any]) -> None:
@@ -72,7 +72,10 @@ def resolve(metric: object) -> tuple[Callable[..., Any], dict[str, Any]]:
         raise ValueError(
             f"unknown metric {metric!r}: {hint}xpmetrics.list_metrics() names them all"
         )
-    if callable(metric) and isinstance(getattr(metric, "definition", None), Definition):
+    definition = getattr(metric, "definition", None)
+    # functools.wraps copies the definition to a wrapper, whose own code would then be ignored.
+    wrapped = getattr(metric, "__wrapped__", None)
+    if callable(metric) and isinstance(definition, Definition) and wrapped is definition.formula:
         return metric, {}
     raise TypeError(
         f"{metric!r} is not a metric: pass a name, a function of xpmetrics, one made with "

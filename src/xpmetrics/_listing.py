@@ -1,5 +1,6 @@
 """The catalogue as users see it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ class MetricInfo(NamedTuple):
     short_names: tuple[str, ...]
     best: float | None
     direction: Direction | None
-    streams: bool  # in constant memory, with its default parameters
+    # In constant memory, with its default parameters. None if a required one decides.
+    streams: bool | None
     function: Callable[..., Any]
 
 
@@ -28,15 +30,8 @@ class MetricList(list[MetricInfo]):
         rows: list[tuple[str, ...]] = [("name", "short", "best", "direction", "streams")]
         for name, short_names, best, direction, streams, _ in self:
             best_text = "" if best is None else f"{best:g}"
-            rows.append(
-                (
-                    name,
-                    ", ".join(short_names),
-                    best_text,
-                    direction or "",
-                    "yes" if streams else "no",
-                )
-            )
+            streams_text = {True: "yes", False: "no", None: "depends"}[streams]
+            rows.append((name, ", ".join(short_names), best_text, direction or "", streams_text))
         return rows
 
 
@@ -61,13 +56,13 @@ def _describe(function: Callable[..., Any]) -> MetricInfo:
     )
 
 
-def _streams(function: Callable[..., Any]) -> bool:
-    """Trace the formula, with a stand-in for the parameters that have no default."""
+def _streams(function: Callable[..., Any]) -> bool | None:
+    """Trace the formula, with stand-ins for the parameters that have no default."""
     parameters = definition_of(function).parameters
     required = [name for name, own in parameters.items() if own.default is own.empty]
-    for stand_in in (1, 0.5, "mean"):
-        try:
-            return is_mergeable(parse(function, dict.fromkeys(required, stand_in))[0].scores[0])
-        except (TypeError, ValueError):
-            continue
-    return False
+    answers = set()
+    for stand_in in (0.5, 1, 3, "mean") if required else (None,):
+        with contextlib.suppress(Exception):  # a user's formula may object in any way
+            request, _ = parse(function, dict.fromkeys(required, stand_in))
+            answers.add(is_mergeable(request.scores[0]))
+    return answers.pop() if len(answers) == 1 else None

@@ -1,14 +1,16 @@
 """Brings a call's arrays to one library and one device."""
 
 import functools
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
 
 from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of, is_instance
-from xpmetrics._inputs.convert import check_labels, to_numpy
+from xpmetrics._inputs.convert import to_numpy
 from xpmetrics._inputs.frame import SKLEARN_AXIS, frame_data, frame_weights
+from xpmetrics._inputs.labels import check_labels
 
 
 class Arguments(NamedTuple):
@@ -25,26 +27,28 @@ def gather(
     *,
     members: bool = False,
     beside: Backend = NUMPY,
+    extras: Sequence[Any] = (),
 ) -> tuple[Backend, Arguments]:
     """Convert and check every argument, and fold `numpy.ma` masks into `where`.
 
     With `members`, `y_pred` has a last axis that `y_true` lacks. `beside` is where an
-    accumulator's state already lies.
+    accumulator's state already lies. The labels of `extras` are checked against the data's.
     """
     named = {name: value for name, value in zip(Arguments._fields, arguments, strict=True)
              if value is not None}  # fmt: skip
     for name in ("y_true", "y_pred"):
         if name not in named:
             raise TypeError(f"{name} is None; pass an array of real numbers")
-    check_labels(named)
-    named = {name: _unwrapped(value) for name, value in named.items()}
-    backend = _common_backend(named, beside)
+    bare = {name: unwrapped(value) for name, value in named.items()}
+    backend = common_backend(bare, beside)
 
     arrays, hidden = {}, {}
-    for name, value in named.items():
+    for name, value in bare.items():
         arrays[name], mask = _converted(value, name, backend)
         if mask is not None:
             hidden[name] = mask
+    ndim = max(arrays["y_true"].ndim, arrays["y_pred"].ndim - members)
+    check_labels(named, ndim, axis, members, extras)
     _check_kind(arrays, "where", ("bool",), "pass booleans, such as mask != 0", backend)
     _check_kind(arrays, "groups", ("int", "uint"), "pass integer codes from 0", backend)
     if hidden:
@@ -54,7 +58,7 @@ def gather(
 
 def as_array(value: Any, name: str, backend: Backend) -> Array:
     """Convert an array parameter for use beside the data. Masked values become NaN."""
-    value = _unwrapped(value)
+    value = unwrapped(value)
     if backend_of(value) not in (None, NUMPY, backend):
         raise ValueError(f"{name} is {backend_of(value)} but the data is {backend}; move one")
     array, hidden = _converted(value, name, backend)
@@ -63,11 +67,17 @@ def as_array(value: Any, name: str, backend: Backend) -> Array:
     return backend.xp.where(backend.from_numpy(hidden), backend.xp.nan, backend.widen(array))
 
 
-def _unwrapped(value: Any) -> Any:
+def holds_dask(arguments: Arguments) -> bool:
+    return "dask.array" in sys.modules and any(
+        is_instance(unwrapped(value), "dask.array", "Array") for value in arguments
+    )
+
+
+def unwrapped(value: Any) -> Any:
     return value.data if is_instance(value, "xarray", "DataArray") else value
 
 
-def _common_backend(named: Mapping[str, Any], common: Backend) -> Backend:
+def common_backend(named: Mapping[str, Any], common: Backend) -> Backend:
     first = "the accumulator's state"
     for name, value in named.items():
         backend = backend_of(value)
@@ -85,7 +95,7 @@ def _converted(value: Any, name: str, backend: Backend) -> tuple[Array, Array | 
     array, hidden = to_numpy(value, name)
     if backend is not NUMPY and array.dtype.name == "bfloat16":
         array = array.astype("float32")
-    return backend.from_numpy(NUMPY.readable(array, name)), hidden
+    return backend.readable(backend.from_numpy(NUMPY.readable(array, name)), name), hidden
 
 
 def _check_kind(

@@ -1,10 +1,8 @@
 """Lists, frames and the other containers of host data, as NumPy arrays."""
 
 import decimal
-import itertools
 import numbers
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import numpy
@@ -20,34 +18,79 @@ _CODES = "; make integer codes with numpy.unique(labels, return_inverse=True)[1]
 
 def to_numpy(value: Any, name: str) -> tuple[Array, Array | None]:
     """Return the numbers in `value`, missing ones as NaN, and what a `numpy.ma` mask hides."""
-    hidden = None
-    if isinstance(value, list | tuple) and value and isinstance(value[0], numpy.ndarray):
-        if any(isinstance(row, numpy.ma.MaskedArray) for row in value):
-            value = numpy.ma.asarray(value)
-    if is_instance(value, "numpy.ma", "MaskedArray"):
-        hidden = numpy.ma.getmaskarray(value) if value.mask.any() else None
-    elif is_instance(value, "pandas", "DataFrame"):
-        if all(dtype.kind in "iuf" for dtype in value.dtypes):
-            # Nullable columns would otherwise pass through Python objects.
-            plain = all(isinstance(dtype, numpy.dtype) for dtype in value.dtypes)
-            value = value.to_numpy() if plain else value.to_numpy("float64", na_value=numpy.nan)
-    elif is_instance(value, "pandas", "Series"):
-        value = value.to_numpy()
-    elif is_instance(value, "polars", "DataFrame"):
-        # Beside numbers, polars would turn dates into numbers too.
-        value = numpy.stack([to_numpy(column, name)[0] for column in value], axis=1)
-    elif type(value).__module__.startswith("scipy.sparse"):
-        raise TypeError(f"{name} is a sparse {type(value).__name__}; pass {name}.toarray()")
-
+    if type(value) is not numpy.ndarray:
+        value = _decoded(value, name)
     try:
         array = numpy.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is ragged; pad its rows to one length and use where") from error
-    if array.dtype.kind == "O":
-        array = _from_objects(array if hidden is None else numpy.where(hidden, 0, array), name)
+    except (TypeError, RuntimeError) as error:
+        kind = type(value).__name__
+        raise TypeError(f"{name} is a {kind} that NumPy cannot read; pass one array") from error
     if array.dtype.kind in _KINDS and array.dtype.name != "bfloat16":
         raise _not_numbers(name, f"{_KINDS[array.dtype.kind]} (dtype {array.dtype})")
-    return array, hidden
+
+    hidden = _mask(value, array.shape)
+    if hidden is not None and (array.dtype.kind == "O" or name == "groups"):
+        array = numpy.where(hidden, 0, array)  # a fill value is not a number, nor a group
+    return (_from_objects(array, name) if array.dtype.kind == "O" else array), hidden
+
+
+def _decoded(value: Any, name: str) -> Any:
+    """Take apart what its own library would convert wrongly."""
+    if "dask" in sys.modules:
+        _refuse_lazy(value, name)
+    if type(value).__module__.startswith("scipy.sparse"):
+        raise TypeError(f"{name} is a sparse {type(value).__name__}; pass {name}.toarray()")
+    if is_instance(value, "polars", "Series"):
+        if value.dtype.base_type().__name__ == "Struct":
+            raise _not_numbers(name, "records")
+        return value.cast(float) if str(value.dtype).endswith("Int128") else value
+    if is_instance(value, "pyarrow", "ChunkedArray") and hasattr(value.type, "index_type"):
+        return value.cast(value.type.value_type)  # or a null would read as one of the values
+    columns = _columns(value)
+    if columns is None:
+        return value
+    # As a whole, a frame can turn dates and missing categories into numbers.
+    converted = [to_numpy(column, name)[0] for column in columns]
+    return numpy.stack(converted).swapaxes(0, 1) if converted else numpy.empty((len(value), 0))
+
+
+def _refuse_lazy(value: Any, name: str) -> None:
+    """NumPy would compute a Dask collection, alone or in a list, and bring all of it here."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
+        raise TypeError(
+            f"{name} holds a Dask {type(value).__name__}, which would be gathered here. Only the "
+            "data of a metric function or of evaluate may be a Dask array: call .compute() first"
+        )
+
+
+def _columns(value: Any) -> Any:
+    """The columns of a frame, unless they are plain numbers that need no copy."""
+    if is_instance(value, "pandas", "DataFrame"):
+        plain = all(isinstance(d, numpy.dtype) and d.kind in "iuf" for d in value.dtypes)
+        return None if plain else [column for _, column in value.items()]
+    if is_instance(value, "polars", "DataFrame"):
+        return value.get_columns()
+    if is_instance(value, "pyarrow", "Table") or is_instance(value, "pyarrow", "RecordBatch"):
+        return value.columns
+    return None
+
+
+def _mask(value: Any, shape: tuple[int, ...]) -> Array | None:
+    """What masked arrays hide, at any depth of a list."""
+    if is_instance(value, "numpy.ma", "MaskedArray"):
+        return numpy.ma.getmaskarray(value) if value.mask.any() else None
+    if len(shape) < 2 or not isinstance(value, list | tuple):
+        return None
+    if len(shape) == 2 and set(map(type, value)) <= {list, tuple, numpy.ndarray}:
+        return None
+    masks = [_mask(row, shape[1:]) for row in value]
+    if all(mask is None for mask in masks):
+        return None
+    return numpy.stack([numpy.zeros(shape[1:], bool) if m is None else m for m in masks])
 
 
 def _from_objects(array: Array, name: str) -> Array:
@@ -61,41 +104,12 @@ def _from_objects(array: Array, name: str) -> Array:
             raise _not_numbers(name, "text" if issubclass(kind, str | bytes) else kind.__name__)
     values = [numpy.nan if type(value) in missing else value for value in array.flat]
     exact = numpy.array(values)  # keeps masks boolean and codes whole
-    return (exact.astype("float64") if exact.dtype.kind == "O" else exact).reshape(array.shape)
+    try:
+        return (exact.astype("float64") if exact.dtype.kind == "O" else exact).reshape(array.shape)
+    except OverflowError as error:
+        raise ValueError(f"{name} holds a number beyond a float's range; rescale it") from error
 
 
 def _not_numbers(name: str, found: str) -> TypeError:
-    advice = _CODES if name == "groups" else "; pass an array of real numbers"
+    advice = _CODES if name in ("groups", "clusters") else "; pass an array of real numbers"
     return TypeError(f"{name} holds {found}{advice}")
-
-
-def check_labels(arguments: Mapping[str, Any]) -> None:
-    """Refuse containers that would pair up differently by label than by position."""
-    labelled = [(name, labels) for name, value in arguments.items() if (labels := _labels(value))]
-    for (first, ours), (second, theirs) in itertools.combinations(labelled, 2):
-        for kind in ours.keys() & theirs.keys():
-            if _is_reordered(ours[kind], theirs[kind]):
-                raise ValueError(
-                    f"{first} and {second} have the same {kind} labels in another order: align "
-                    "them (reindex, select or transpose), or pass arrays to pair them by position"
-                )
-
-
-def _labels(value: Any) -> dict[str, Any]:
-    if is_instance(value, "pandas", "Series"):
-        return {"index": value.index}
-    if is_instance(value, "pandas", "DataFrame"):
-        return {"index": value.index, "column": value.columns}
-    if is_instance(value, "polars", "DataFrame"):
-        return {"column": value.columns}
-    if is_instance(value, "xarray", "DataArray"):
-        return {"dimension": value.dims} | {repr(d): index for d, index in value.indexes.items()}
-    return {}
-
-
-def _is_reordered(ours: Any, theirs: Any) -> bool:
-    if ours is theirs or len(ours) != len(theirs):
-        return False
-    if hasattr(ours, "equals") and hasattr(theirs, "equals"):
-        return not ours.equals(theirs) and ours.isin(theirs).all() and theirs.isin(ours).all()
-    return list(ours) != list(theirs) and set(ours) == set(theirs)

@@ -6,7 +6,7 @@ import math
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
 import numpy
 
@@ -28,6 +28,17 @@ class FormulaError(TypeError):
     """A formula uses something that a plan cannot express."""
 
 
+class UnavailableError(FormulaError, AttributeError):
+    """Also an AttributeError, so that `hasattr` and `getattr` with a default work."""
+
+
+def _refusal(operation: str, advice: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise FormulaError(f"a formula cannot use {operation} on values: use {advice}")
+
+    return refuse
+
+
 class Expr:
     """A value per sample, or a summary of one column of samples.
 
@@ -36,7 +47,6 @@ class Expr:
     """
 
     __slots__ = ("__weakref__", "args", "boolean", "detail", "op", "per_sample")
-    __array_ufunc__ = None  # makes NumPy's scalars defer to the operators below
 
     op: str
     args: tuple[Expr, ...]
@@ -155,8 +165,27 @@ class Expr:
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise FormulaError("a formula cannot call NumPy on values: use xp.*")
 
+    def __array_ufunc__(self, function: Any, method: str, *operands: Operand, **_: object) -> Expr:
+        """NumPy's scalars come here for their operators, as in `numpy.float64(2) * x`."""
+        first, reflected = operands[0], _REFLECTED.get(function.__name__)
+        is_scalar = isinstance(first, numpy.generic | numpy.ndarray) and not first.shape
+        if reflected and is_scalar and method == "__call__":
+            return getattr(self, reflected)(float(first))  # type: ignore[no-any-return]
+        raise FormulaError(f"a formula cannot call numpy.{function.__name__}: use xp.*")
+
+    __mod__ = __rmod__ = _refusal("%", "x - xp.floor(x / y) * y")
+    __floordiv__ = __rfloordiv__ = _refusal("//", "xp.floor(x / y)")
+    __matmul__ = __rmatmul__ = _refusal("@", "xp.vecdot")
+    __round__ = _refusal("round()", "xp.round")
+    __setitem__ = _refusal("assignment to an index", "xp.where")
+
     def __array_function__(self, function: Callable[..., object], *_: object) -> NoReturn:
         raise FormulaError(f"a formula cannot call numpy.{function.__name__}: use xp.*")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise UnavailableError(f"a formula's values have no .{name}: use xp.* functions")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return node, (self.op, self.args, self.detail, self.per_sample, self.boolean)
@@ -165,6 +194,12 @@ class Expr:
         return f"<{self.op}{'' if self.detail is None else f' {self.detail}'}>"
 
 
+_REFLECTED = {
+    "add": "__radd__", "subtract": "__rsub__", "multiply": "__rmul__", "divide": "__rtruediv__",
+    "power": "__rpow__", "less": "__gt__", "less_equal": "__ge__", "greater": "__lt__",
+    "greater_equal": "__le__", "equal": "__eq__", "not_equal": "__ne__",
+    "bitwise_and": "__rand__", "bitwise_or": "__ror__", "bitwise_xor": "__rxor__",
+}  # fmt: skip
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 _interning = fork_safe_lock()
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+import numpy
+
 from xpmetrics._plan.graph import (
     COUNT,
     SAMPLE_STEPS,
@@ -11,6 +13,7 @@ from xpmetrics._plan.graph import (
     Expr,
     FormulaError,
     Operand,
+    UnavailableError,
     apply,
     as_condition,
     as_number,
@@ -71,6 +74,7 @@ class Namespace:
 
     e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
     float32 = float64 = float
+    bool = bool
 
     def __init__(self) -> None:
         self.forbidden: list[tuple[Expr, str]] = []
@@ -128,7 +132,10 @@ class Namespace:
         return self.atan2(x, 1)
 
     def hypot(self, x1: Operand, x2: Operand, /) -> Expr:
-        return self.sqrt(self.square(x1) + self.square(x2))
+        larger = self.maximum(self.abs(x1), self.abs(x2))
+        unit = where(larger == 0, 1, larger)  # the squares themselves could leave the floats
+        length = unit * self.sqrt(self.square(x1 / unit) + self.square(x2 / unit))
+        return where(self.isinf(x1) | self.isinf(x2), math.inf, length)
 
     def logaddexp(self, x1: Operand, x2: Operand, /) -> Expr:
         gap = where(self.equal(x1, x2), 0, self.abs(self.subtract(x1, x2)))
@@ -147,6 +154,10 @@ class Namespace:
         if dtype not in (float, bool):
             raise FormulaError(f"xp.astype to {dtype!r}: a formula has floats and bools only")
         return as_number(x) if dtype is float else as_condition(x)
+
+    def finfo(self, _: object, /) -> Any:
+        """Those of float64, so that a score does not depend on the input's dtype."""
+        return numpy.finfo(numpy.float64)
 
     def full_like(self, x: Expr, /, fill_value: float) -> Expr:
         return where(self.isnan(x), fill_value, fill_value)
@@ -202,7 +213,8 @@ class Namespace:
 
     def variance_of_difference(self, x1: Expr, x2: Expr, /) -> Expr:
         """`var(x1 - x2)` with each side centred first, so an offset in one costs no digits."""
-        difference = node("difference", (x1, x2), per_sample=True)
+        sides = _column(x1, "variance_of_difference"), _column(x2, "variance_of_difference")
+        difference = node("difference", sides, per_sample=True)
         return node("comoment", (difference, difference)) / WEIGHT
 
     def quantile_bounds(self, x: Expr, level: Operand, /) -> tuple[Expr, Expr]:
@@ -247,7 +259,8 @@ class Namespace:
 
     def forbid(self, condition: Expr, reason: str, /) -> None:
         """Declare values outside the metric's domain: they give ValueError(reason), or NaN."""
-        self.forbidden.append((self.any(condition) if condition.per_sample else condition, reason))
+        fault = as_condition(condition)
+        self.forbidden.append((self.any(fault) if fault.per_sample else fault, reason))
 
     def _unless_nan(self, x: Expr, value: Expr) -> Expr:
         return where(self.any(self.isnan(x)), math.nan, value)
@@ -255,4 +268,4 @@ class Namespace:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            raise FormulaError(f"xp.{name} is not available in a formula")
+            raise UnavailableError(f"xp.{name} is not available in a formula")

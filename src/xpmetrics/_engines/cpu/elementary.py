@@ -80,6 +80,8 @@ def _atan2(y: Expr, x: Expr) -> Expr:
     steep = abs(y) > abs(x)
     low, high = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
     turned = low > high * math.tan(math.pi / 8)  # by 45 degrees, to shorten the series
+    scale = where(turned & (high > 1), 0.5, 1)  # so that the sum cannot overflow
+    low, high = low * scale, high * scale
     t = where(low == high, 0, where(turned, low - high, low) / where(turned, low + high, high))
     series = _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(17)])
     angle = apply("fma", t, series, where(turned | (low == math.inf), math.pi / 4, 0))
