@@ -67,7 +67,8 @@ def resolve(metric: object) -> tuple[Callable[..., Any], dict[str, Any]]:
     if isinstance(metric, str):
         if (found := _by_name.get(metric.lower())) is not None:
             return found, {}
-        nearest = difflib.get_close_matches(metric.lower(), list(_by_name), n=1, cutoff=0.4)
+        nearest = difflib.get_close_matches(metric.lower(), list(_by_name), n=5, cutoff=0.4)
+        nearest.sort(key=lambda name: sorted(name) != sorted(metric.lower()))  # swapped letters
         hint = f"did you mean {nearest[0]!r}? " if nearest else ""
         raise ValueError(
             f"unknown metric {metric!r}: {hint}xpmetrics.list_metrics() names them all"
