@@ -195,7 +195,9 @@ def test_what_is_drawn_without_reading_the_device():
     assert set(result.distribution["n"].tolist()) == {100}
 
 
-@pytest.mark.parametrize("options", [{}, {"block_size": 5}, {"clusters": np.arange(50) // 5}])
+@pytest.mark.parametrize(
+    "options", [{}, {"block_size": 5}, {"clusters": np.arange(50, dtype="uint32") // 5}]
+)
 def test_no_value_is_read_from_a_device(options):
     y, keep = torch.empty(50, 2, device="meta"), torch.empty(50, dtype=torch.bool, device="meta")
     result = xm.compare(["r2", "mae"], y, y, y, where=keep, n_resamples=20, rng=0, **options)
@@ -315,6 +317,7 @@ def test_tables_escape_labels():
     header, *rows = repr(result).splitlines()
     assert header.split()[:4] == ["metric", "difference", "10%", "90%"]
     assert float(rows[1].split()[1]) == pytest.approx(mae(y, p, 0)[1], rel=1e-5)
+    assert repr(xm.bootstrap("mae", *make_data((5, 23)), axis=0, rng=0)).endswith("and 3 more")
     assert "\x1b" not in repr(result)
     assert "&lt;b&gt;" in result._repr_html_()
     assert "<b>" not in result._repr_html_()
@@ -363,5 +366,6 @@ def test_predictions_must_line_up():
     a = pd.Series([1.0, 2, 3])
     with pytest.raises(ValueError, match=r"\(a\) and y_pred \(b\) have the same labels"):
         xm.compare("mae", [1, 2, 3], a, a[::-1])
+    assert xm.compare("mae", a, a.to_frame() + 3, a + 1, where=a > 1).high == 2
     with pytest.raises(ValueError, match="make them equal"):
         xm.compare("mae", a, np.eye(3), a, axis=-1)

@@ -35,7 +35,9 @@ def unreadable(shape=(10,), dtype=float):
 def assert_same(lazy, expected):
     assert isinstance(lazy, da.Array)
     assert (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
-    np.testing.assert_allclose(lazy.compute(), expected, rtol=1e-10, atol=1e-12, strict=True)
+    computed = lazy.compute()
+    assert type(computed) is type(expected)
+    np.testing.assert_allclose(computed, expected, rtol=1e-10, atol=1e-12, strict=True)
 
 
 @pytest.mark.parametrize("reference", REFERENCES, ids=repr)

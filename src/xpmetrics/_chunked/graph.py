@@ -73,7 +73,8 @@ def score_chunks(
         result = dask.array.from_delayed(whole, shape, meta=_meta(data, len(shape), dtype))
     else:
         result = raw.squeeze(tuple(2 + axis for axis in frame.axes))
-        result = result.reshape(ending.result.shape).astype(dtype)
+        # Indexing gives the scalar that NumPy's callers expect, where a reshape gives a 0-d array.
+        result = result.astype(dtype).reshape((1, *ending.result.shape))[0]
     return result if request.spec.single else LazyScores(request.keys, result)
 
 

@@ -132,7 +132,7 @@ def average_outputs(
     ending = Ending(request, backend, frame, dtype)
     with backend.quietly():
         scores = backend.dense(backend.xp.reshape(raw, ending.output.shape))
-        return ending.averaged(scores, _engine(backend, is_portable), extras)
+        return ending.averaged(scores, _engine(backend, is_portable), extras)[()]
 
 
 def _backend(array: Array) -> Backend:

@@ -9,7 +9,7 @@ import numpy
 from xpmetrics._inputs.arguments import Arguments, as_array, common_backend, gather, unwrapped
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
 from xpmetrics._inputs.batch import Batch
-from xpmetrics._inputs.frame import Frame
+from xpmetrics._inputs.frame import SKLEARN_AXIS, Frame
 from xpmetrics._inputs.labels import check_labels
 from xpmetrics._metric import request_of
 from xpmetrics._request import Extras, Metrics, Request
@@ -158,10 +158,18 @@ def _batches(
         dtypes.add(backend.result_dtype(arguments.y_true, arguments.y_pred))
         if backend.on_host or request.spec.nan_policy == "raise":
             score(request, *arguments, extras)  # raises for bad values as the metric itself does
+    if request.spec.axis is SKLEARN_AXIS and batches[0].frame != batches[-1].frame:
+        batches = [_as_vector(batch) for batch in batches]  # only (n,) and (n, 1) can differ here
     if batches[0].frame != batches[-1].frame:
         shapes = " and ".join(str(batch.frame.shape) for batch in batches)
         raise ValueError(f"pred_a and pred_b give data of shapes {shapes}; make them equal")
     return batches, dtypes.pop() if len(dtypes) == 1 else backend.float
+
+
+def _as_vector(batch: Batch) -> Batch:
+    xp = batch.backend.xp
+    columns = {name: xp.reshape(column, (-1,)) for name, column in batch.columns.items()}
+    return Batch(batch.backend, Frame((batch.frame.samples,), (0,)), columns)
 
 
 def _scheme(sample: Sample, frame: Frame, clusters: Any, block_size: int | None) -> Rows:

@@ -91,6 +91,7 @@ class Clusters(Rows):
     ) -> None:
         super().__init__(backend, rows, None, can_read)
         xp = backend.xp
+        labels = xp.astype(labels, self._range(0).dtype)  # torch cannot search unsigned types
         first = xp.searchsorted(xp.sort(labels), backend.dense(labels))
         counted = first if keep is None else xp.where(keep, first, rows)
         is_occupied = bin_totals(backend, counted, rows + 1)[:rows] > 0

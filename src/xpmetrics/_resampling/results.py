@@ -1,5 +1,6 @@
 """What `bootstrap` and `compare` return."""
 
+import itertools
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import numpy
 from xpmetrics._inputs.backends import NUMPY, backend_of
 from xpmetrics._scores import Scores, format_values, html_table, text_table
 
-_MOST_ROWS = 24  # for one metric; more results share a row, abridged
+_MOST_ROWS = 20  # for one metric; the rest are counted in a last row
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,6 +43,8 @@ class Interval:
     standard_error: Any
     n_undefined: Any
     distribution: Any
+
+    __iter__ = None  # or Python would try `interval[0]`
 
     def __getitem__(self, metric: str) -> Self:
         if metric not in self.metrics:
@@ -79,10 +82,11 @@ class Interval:
         rows = [("metric", *headings.values())]
         for metric, result in results.items():
             columns = [numpy.asarray(result[name]) for name in headings]
-            shape = columns[0].shape if columns[0].size <= _MOST_ROWS else ()
-            for index in numpy.ndindex(shape):
+            for index in itertools.islice(numpy.ndindex(columns[0].shape), _MOST_ROWS):
                 label = f"{metric}{list(index) or ''}"
                 rows.append((label, *(format_values(column[index]) for column in columns)))
+            if columns[0].size > _MOST_ROWS:
+                rows.append((f"and {columns[0].size - _MOST_ROWS} more", *[""] * len(columns)))
         return rows
 
 
