@@ -17,6 +17,7 @@ fractions. A metric *streams* if an `Accumulator` scores it in constant memory. 
 gives the same facts in code.
 """
 BETTER = {"lower": "lower is better", "higher": "higher is better", "nearest": "nearer is better"}
+STREAMS = {True: "streams", False: "needs all samples", None: "streams for some parameter values"}
 
 
 def entry(info):
@@ -24,7 +25,7 @@ def entry(info):
     parameters = ", ".join(str(p.replace(annotation=p.empty)) for p in own)
     facts = [" or ".join(f"`{name}`" for name in info.short_names)]
     facts += ["" if info.best is None else f"best {info.best:g}", BETTER.get(info.direction)]
-    facts.append("streams" if info.streams else "needs all samples")
+    facts.append(STREAMS[info.streams])
     text = re.split(r"\n\s*>>> ", inspect.getdoc(info.function))[0].strip()
     title = f"{info.name}({parameters})" if parameters else info.name
     return f"### `{title}`\n\n{text}\n\n{' · '.join(filter(None, facts))}\n"
