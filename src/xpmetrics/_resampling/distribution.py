@@ -20,7 +20,7 @@ _DRAWS_PER_TURN = 32  # that a thread takes between two reports of progress
 
 
 def score_resamples(
-    sample: Sample, scheme: Rows, total: int, generator: numpy.random.Generator, progress: bool
+    sample: Sample, scheme: Rows, total: int, generator: "numpy.random.Generator", progress: bool
 ) -> Array:
     """Return (metrics, resamples, ...). Neither threads nor metrics change what is drawn."""
     backend, xp = sample.backend, sample.backend.xp
