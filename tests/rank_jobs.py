@@ -57,6 +57,7 @@ def reduce(rank, folder):
         acc.update(truth, prediction, where=places < len(data))
         seen += len(truth)
     report["sampler"] = pooled(acc)
+    report["has torchmetrics"] = "torchmetrics" in sys.modules
     distributed.destroy_process_group()
     return report
 

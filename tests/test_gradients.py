@@ -5,6 +5,7 @@ import gc
 import math
 import weakref
 
+import backends
 import numpy as np
 import pytest
 import torch
@@ -221,6 +222,23 @@ def test_every_result_has_its_own_upstream_gradient(shape, axis, lay_out):
     y, p = map(lay_out, inputs)
     actual, expected = xm.r2_score(y * 1, p, axis=axis), plain_r2(*map(lay_out, inputs), axis)
     assert_same_gradients(actual, expected, inputs)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3000,), 0), ((700, 3), 0), ((3, 700), 1)])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_backward_on_the_cuda_source(shape, axis, grouped):
+    y, p = leaves(*make_data(shape))
+    codes = torch.arange(shape[axis]) % 2
+    options, expected = {}, plain_r2(y, p, axis)
+    if grouped:
+        options = {"groups": codes, "n_groups": 2}
+        parts = (
+            [x.index_select(axis, (codes == c).nonzero()[:, 0]) for x in (y, p)] for c in (0, 1)
+        )
+        expected = torch.stack([plain_r2(*part, axis) for part in parts])
+    with backends.load(backends.EMULATED).context():
+        assert xm.engine_for(y, p) == "cuda"
+        assert_same_gradients(xm.r2_score(y, p, axis=axis, **options), expected, (y, p))
 
 
 def test_saved_tensors_may_come_back_in_another_layout():

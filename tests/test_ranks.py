@@ -80,6 +80,10 @@ def test_no_rank_has_data(reduced):
     assert all(np.isnan(rank["empty"]["r2"]) for rank in reduced)
 
 
+def test_all_reduce_does_not_import_torchmetrics(reduced):
+    assert not any(rank["has torchmetrics"] for rank in reduced)
+
+
 def test_a_subgroup(reduced):
     assert [rank["subgroup"]["r2"] for rank in reduced[:2]] == [r2(np.s_[:4])] * 2
     assert "not in group" in reduced[2]["subgroup"]
@@ -153,8 +157,3 @@ def test_state_is_saved_on_request_and_merges():
     second.load_state_dict(first.state_dict())
     second.merge_state(rest)
     assert second.compute().item() == pytest.approx(1.6)
-
-
-def test_torchmetrics_is_imported_only_for_metric():
-    code = "import sys, xpmetrics.torch; assert 'torchmetrics' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

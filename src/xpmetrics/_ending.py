@@ -8,7 +8,7 @@ from xpmetrics._engines import Engine, Output, execute
 from xpmetrics._inputs.arguments import as_array
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
 from xpmetrics._inputs.batch import Batch
-from xpmetrics._inputs.frame import SKLEARN_AXIS, Frame
+from xpmetrics._inputs.frame import SKLEARN_AXIS, Frame, Shape
 from xpmetrics._plan.graph import variable
 from xpmetrics._plan.namespace import Namespace, Series
 from xpmetrics._plan.plan import Plan, make_plan
@@ -34,6 +34,18 @@ def _average(weighted: bool, evenly_if_all_zero: bool) -> Plan:
     return make_plan([average], EVERY_SAMPLE)
 
 
+def result_shape(request: Request, outputs: Shape, n_groups: int | None) -> Shape:
+    """Under torch.compile the sizes are symbols, which no cache can take as keys."""
+    spec, shape = request.spec, outputs
+    if spec.multioutput != "raw_values":
+        shape = ()
+    elif spec.axis is SKLEARN_AXIS:
+        shape = shape or (1,)
+    if n_groups is not None:
+        shape = (n_groups, *shape)
+    return shape if spec.single else (len(request.keys), *shape)
+
+
 class Ending:
     """Knows what to ask of the engine (`output`), and turns that into the result."""
 
@@ -41,14 +53,7 @@ class Ending:
         spec = request.spec
         self._request, self._backend, self._frame = request, backend, frame
         backend.admit_mapping(Scores)
-        shape = frame.output_shape
-        if spec.multioutput != "raw_values":
-            shape = ()
-        elif spec.axis is SKLEARN_AXIS:
-            shape = shape or (1,)
-        if frame.n_groups is not None:
-            shape = (frame.n_groups, *shape)
-        self.result = Output(shape if spec.single else (len(request.keys), *shape), dtype)
+        self.result = Output(result_shape(request, frame.output_shape, frame.n_groups), dtype)
         self.averages = spec.multioutput != "raw_values" and (
             spec.multioutput != "uniform_average" or frame.outputs != 1
         )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from xpmetrics._compiling.handles import HOLDERS, enrol
-from xpmetrics._ending import Ending
+from xpmetrics._ending import result_shape
 from xpmetrics._inputs.backends.torch import on_device
 from xpmetrics._inputs.frame import frame_data
 from xpmetrics._plan.namespace import Series
@@ -48,8 +48,8 @@ def _empty_scores(label: str, y_true: Tensor, y_pred: Tensor, *_: object) -> Ten
     # Symbolic sizes cannot be the keys of a cache.
     frame = frame_data.__wrapped__(tuple(y_true.shape), tuple(predicted), spec.axis)[0]
     dtype = backend.float if spec.wide else backend.result_dtype(y_true, y_pred)
-    ending = Ending(request, backend, frame._replace(n_groups=spec.n_groups), dtype)
-    return y_pred.new_empty(ending.result.shape, dtype=dtype)
+    outputs = tuple(size for axis, size in enumerate(frame.shape) if axis not in frame.axes)
+    return y_pred.new_empty(result_shape(request, outputs, spec.n_groups), dtype=dtype)
 
 
 @torch.library.custom_op("xpmetrics::scores", mutates_args=())
