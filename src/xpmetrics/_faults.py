@@ -6,6 +6,8 @@ Every fault makes a score NaN in the engine, so sound data is never searched for
 import functools
 import math
 
+import numpy
+
 from xpmetrics._engines import Output, choose_engine, execute
 from xpmetrics._inputs.backends import Array, Backend
 from xpmetrics._inputs.batch import GROUPS, Batch
@@ -53,13 +55,17 @@ def raise_if_bad_samples(request: Request, batch: Batch, *, needs_weight: bool) 
                 )
 
 
+def are_in_range(codes: Array, count: int, backend: Backend) -> bool:
+    values = backend.view_in_numpy(codes)
+    return bool(numpy.minimum.reduce(values) >= 0 and numpy.maximum.reduce(values) < count)
+
+
 def stray_codes(request: Request, batch: Batch, *, may_raise: bool) -> Array | None:
     """Whether a sample that counts has a code outside the groups. None if known not to."""
     backend, xp, count = batch.backend, batch.backend.xp, batch.frame.n_groups
     codes = batch.codes
     assert codes is not None and count is not None
-    can_read = backend.on_host and not backend.is_traced(codes)
-    if can_read and int(xp.min(codes)) >= 0 and int(xp.max(codes)) < count:
+    if backend.on_host and not backend.is_traced(codes) and are_in_range(codes, count, backend):
         return None
     shape = tuple(
         size if axis in batch.frame.axes else 1 for axis, size in enumerate(batch.frame.shape)

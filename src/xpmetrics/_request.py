@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy
 
+from xpmetrics._cache import remember
 from xpmetrics._catalogue import definition_of, resolve
 from xpmetrics._inputs.batch import member_column
 from xpmetrics._inputs.frame import SKLEARN_AXIS, checked_axis
@@ -79,6 +80,7 @@ class Request:
         parts = walk(self.outputs)
         self.naive_scores = [e for e in parts if isinstance(e.detail, NaiveScore)]
         self.is_ordered = any(e.op == "previous" for e in parts)
+        self._grouped: dict[int, Request] = {}
         self._plans: dict[tuple[bool, bool], Plan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -86,6 +88,11 @@ class Request:
 
     def replace(self, **changes: Any) -> "Request":
         return request_for(self.spec._replace(**changes))
+
+    def with_groups(self, count: int) -> "Request":
+        return self._grouped.get(count) or remember(
+            self._grouped, count, self.replace(n_groups=count)
+        )
 
     def naive_request(self, metric: Callable[..., Any], axis: int) -> "Request":
         asks = (Ask(metric.__name__, metric, ()),)

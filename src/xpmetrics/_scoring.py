@@ -4,9 +4,10 @@ Everything that depends only on types, shapes and strides is worked out once, an
 the arrays' fingerprints.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from xpmetrics._cache import remember
@@ -14,10 +15,10 @@ from xpmetrics._ending import Ending
 from xpmetrics._engines import FusedEngine, choose_engine, execute, forced_engine
 from xpmetrics._engines.execute import with_gradient
 from xpmetrics._engines.runner import Picker, make_runner, picker
-from xpmetrics._faults import has_nan, raise_if_faulty, stray_codes
+from xpmetrics._faults import are_in_range, has_nan, raise_if_faulty, stray_codes
 from xpmetrics._inputs.arguments import Arguments, as_array, gather, holds_dask
 from xpmetrics._inputs.backends import FINGERPRINTS, Array, Backend
-from xpmetrics._inputs.batch import Batch, make_batch
+from xpmetrics._inputs.batch import GROUPS, Batch, make_batch
 from xpmetrics._inputs.frame import Frame
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT, Y_PRED, Y_TRUE
@@ -28,7 +29,7 @@ from xpmetrics._request import Extras, Request
 Call = Callable[[Any, Any, Any, Any, Any, Extras], Any]
 
 _calls: dict[Hashable, Call] = {}
-_POSITIONS = {Y_TRUE: 0, Y_PRED: 1, SAMPLE_WEIGHT: 2, MASK: 3}
+_POSITIONS = {Y_TRUE: 0, Y_PRED: 1, SAMPLE_WEIGHT: 2, MASK: 3, GROUPS: 4}
 
 
 def fingerprint(owner: object, y: Any, p: Any, weight: Any, mask: Any, codes: Any) -> Hashable:
@@ -55,8 +56,6 @@ def score(
     backend, arguments = gather(
         given, request.spec.axis, members=bool(request.members), extras=extras
     )
-    if codes is not None and request.spec.n_groups is None:
-        request = request.replace(n_groups=count_groups(backend, arguments.groups))
     try:
         key = fingerprint(request, *arguments)
     except LookupError:
@@ -73,6 +72,10 @@ def _score_lazily(request: Request, given: Arguments, extras: Extras) -> Any:
     check_frame(request, data.frame)
     naive = naive_scores(request, data.backend, data.frame, extras)
     return score_chunks(request, data, naive, extras)
+
+
+def _counting_groups(request: Request, backend: Backend, *call: Any) -> Any:
+    return score(request.with_groups(count_groups(backend, call[_POSITIONS[GROUPS]])), *call)
 
 
 def count_groups(backend: Backend, codes: Array) -> int:
@@ -138,6 +141,8 @@ def naive_scores(
 
 
 def _prepare(request: Request, backend: Backend, arguments: Arguments) -> Call:
+    if arguments.groups is not None and request.spec.n_groups is None:
+        return functools.partial(_counting_groups, request, backend)
     sample = batch_of(request, backend, arguments)
     frame = sample.frame
     check_frame(request, frame)
@@ -165,34 +170,42 @@ def _prepare(request: Request, backend: Backend, arguments: Arguments) -> Call:
             raise_if_faulty(request, batch)
         return ending(scores, engine, extras)
 
+    needs_gradient = backend.needs_gradient(*arrays)
+    reads_codes = frame.n_groups is not None
     if (
         request.members
         or request.naive_scores
-        or frame.n_groups
-        or not isinstance(engine, FusedEngine)
+        or (reads_codes and (needs_gradient or not backend.on_host or not may_raise))
     ):
         return general
-    if len(plan.stages) == 1:
-        scan = plan.stages[0].scan
-        launch, pick = engine.launcher(scan, sample, sample.columns, output), pick_operands(scan)
-        if backend.needs_gradient(*arrays):
+    if len(plan.stages) == 1 and isinstance(engine, FusedEngine):
+        names, scan = plan.stages[0].scan.operands, plan.stages[0].scan
+        launch = engine.launcher(scan, sample, sample.columns, output)
+        if needs_gradient:
             launch = with_gradient(launch, plan, sample, engine, output)
-    elif backend.needs_gradient(*arrays) or any(
-        map(operator.is_not, sample.columns.values(), arrays)
-    ):
+    elif needs_gradient or any(map(operator.is_not, sample.columns.values(), arrays)):
         return general
     else:  # the arguments fit the frame as they are
-        run = make_runner(plan, sample, engine, output, sample.columns)
-        launch, pick = (
-            lambda arrays: run(arrays)[0],
-            picker([_POSITIONS[name] for name in sample.columns]),
+        names, run = (
+            tuple(sample.columns),
+            make_runner(plan, sample, engine, output, sample.columns),
         )
-    is_scalar = ending.is_numpy_scalar and not ending.averages
+
+        def launch(arrays: Sequence[Array]) -> Array:
+            return run(arrays)[0]
+
+    pick = picker([_POSITIONS[name] for name in (*names, *[GROUPS] * reads_codes)])
+    is_scalar, count = ending.is_numpy_scalar and not ending.averages, frame.n_groups
 
     def direct(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
-        scores = launch(pick((y, p, weight, mask)))
+        """The same without making a batch, for data that turns out to be sound."""
+        if count and not are_in_range(codes, count, backend):
+            return general(y, p, weight, mask, codes, extras)
+        scores = launch(pick((y, p, weight, mask, codes)))
         if inspects and has_nan(scores, backend):
-            raise_if_faulty(request, batch_of(request, backend, Arguments(y, p, weight, mask)))
+            raise_if_faulty(
+                request, batch_of(request, backend, Arguments(y, p, weight, mask, codes))
+            )
         return scores[()] if is_scalar else ending(scores, engine, extras)
 
     return direct

@@ -43,9 +43,8 @@ def run_stages(
 ) -> tuple[Array, Sequence[Array]]:
     """Return the scores and the stores of the last stage."""
     arrays = [*known.values()] if batch.codes is None else [*known.values(), batch.codes]
-    if not isinstance(engine, FusedEngine):
-        return make_runner(plan, batch, engine, output, known)(arrays)
-    layout = *known, *map(batch.backend.describe, arrays)
+    describe = batch.backend.describe if isinstance(engine, FusedEngine) else type
+    layout = *known, *map(describe, arrays)
     key = plan, batch.backend, batch.frame, engine, output, layout
     if (run := _runners.get(key)) is None:
         run = remember(_runners, key, make_runner(plan, batch, engine, output, known))

@@ -28,7 +28,7 @@ def make_runner(plan: Plan, batch: Batch, engine: Engine, output: Output, known:
     # Between kernels NumPy's calls cost a third of torch's, and its sorts are far faster.
     can_lend = engine.name == "cpu" and backend is not NUMPY and len(plan.stages) > 1
     if not (can_lend and (has_steps or all(map(backend.is_viewable, known.values())))):
-        return _Stages(plan, batch, engine, output, known)
+        return backend.compiled(_Stages(plan, batch, engine, output, known))
 
     output = Output(output.shape, NUMPY.xp.dtype(backend.dtype_name(output.dtype)))
     view, adopt = backend.view_in_numpy, backend.xp.from_numpy

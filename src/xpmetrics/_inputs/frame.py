@@ -29,24 +29,31 @@ class Frame(NamedTuple):
 
     @property
     def output_axes(self) -> tuple[int, ...]:
-        return tuple(axis for axis in range(len(self.shape)) if axis not in self.axes)
+        return _measured(self)[0]
 
     @property
     def output_shape(self) -> Shape:
-        return tuple(self.shape[axis] for axis in self.output_axes)
-
-    @property
-    def samples(self) -> int:
-        return math.prod(self.shape[axis] for axis in self.axes)
+        return _measured(self)[1]
 
     @property
     def outputs(self) -> int:
-        return math.prod(self.output_shape)
+        return _measured(self)[2]
+
+    @property
+    def samples(self) -> int:
+        return _measured(self)[3]
 
     @property
     def result_shape(self) -> tuple[int, int]:
         """Summaries are held as (groups, outputs), whatever shape the user sees."""
         return self.n_groups or 1, self.outputs
+
+
+@functools.lru_cache(maxsize=256)
+def _measured(frame: Frame) -> tuple[tuple[int, ...], Shape, int, int]:
+    axes = tuple(axis for axis in range(len(frame.shape)) if axis not in frame.axes)
+    shape = tuple(frame.shape[axis] for axis in axes)
+    return axes, shape, math.prod(shape), math.prod(frame.shape[axis] for axis in frame.axes)
 
 
 @functools.lru_cache(maxsize=256)

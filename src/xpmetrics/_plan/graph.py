@@ -297,9 +297,16 @@ def _exact_for_constant_columns(value: Expr) -> Expr:
 
 
 def _folded(op: str, values: list[float]) -> Expr:
+    return node(
+        "constant", (), float(on_numbers(op, values)), False, op in COMPARISONS or op in LOGICAL
+    )
+
+
+def on_numbers(op: str, values: list[float]) -> float | bool:
+    """An operation as arrays do it: where Python would raise, the result is NaN or inf."""
     with numpy.errstate(all="ignore"):
         value = values[0] * values[1] + values[2] if op == "fma" else getattr(numpy, op)(*values)
-    return node("constant", (), float(value), False, op in COMPARISONS or op in LOGICAL)
+    return bool(value) if op in COMPARISONS or op in LOGICAL else float(value)
 
 
 def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:

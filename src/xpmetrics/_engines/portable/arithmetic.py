@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from xpmetrics._inputs.backends import Array, Backend
-from xpmetrics._plan.graph import Expr, walk
+from xpmetrics._plan.graph import Expr, on_numbers, walk
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add, "subtract": operator.sub, "multiply": operator.mul,
@@ -16,10 +16,12 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "logical_and": operator.and_, "logical_or": operator.or_, "logical_xor": operator.xor,
     "logical_not": operator.invert,
 }  # fmt: skip
+_NUMBERS = frozenset({float, bool})
+_SAFE_ON_NUMBERS = {"where", *_OPERATORS} - {"divide", "pow", "logical_not"}
 
 
 class Arithmetic:
-    """Constants stay Python numbers, which every library takes without a transfer."""
+    """What is known without the data stays a Python number, and costs no array operation."""
 
     def __init__(self, backend: Backend, differentiable: bool) -> None:
         self._backend, self._xp = backend, backend.xp
@@ -45,8 +47,12 @@ class Arithmetic:
             elif current.op == "constant":
                 values[current] = bool(current.detail) if current.boolean else current.detail
             else:
-                operation = self._operations.get(current.op) or getattr(self._xp, current.op)
-                values[current] = operation(*[values[arg] for arg in current.args])
+                args = [values[arg] for arg in current.args]
+                if _NUMBERS.issuperset(map(type, args)) and current.op not in _SAFE_ON_NUMBERS:
+                    values[current] = on_numbers(current.op, args)
+                else:
+                    operation = self._operations.get(current.op) or getattr(self._xp, current.op)
+                    values[current] = operation(*args)
             for arg in finished:
                 del values[arg]
 

@@ -1,4 +1,4 @@
-"""Reduces rows of shape (outputs, samples) to summaries of shape (groups, outputs), and back."""
+"""Reduces rows of shape (outputs, samples) to summaries of shape (outputs, groups), and back."""
 
 import math
 from collections.abc import Callable
@@ -16,22 +16,19 @@ class Whole:
     def arrange(self, rows: Array) -> Array:
         return rows
 
-    restore = arrange
+    restore = spread = arrange
 
     def sum(self, rows: Any) -> Any:
         if type(rows) is float:
             return rows * self._samples
-        return self._xp.sum(rows, axis=1)[None, :]
+        return self._xp.sum(rows, axis=1, keepdims=True)
 
     def max(self, rows: Array) -> Array:
-        return self._xp.max(rows, axis=1)[None, :]
+        return self._xp.max(rows, axis=1, keepdims=True)
 
     def pick(self, rows: Array) -> Array:
         """Any one sample of each summary."""
-        return rows[:, 0][None, :]
-
-    def spread(self, summary: Array) -> Array:
-        return summary[0, :][:, None]
+        return rows[:, :1]
 
 
 class Grouped:
@@ -46,13 +43,14 @@ class Grouped:
         groups = xp.arange(count, device=backend.device)
         codes = xp.astype(codes, groups.dtype)
         self._order = xp.argsort(codes, stable=True)
-        self._codes = xp.take(codes, self._order)
-        first = xp.searchsorted(self._codes, groups, side="left")
-        self._present = xp.searchsorted(self._codes, groups, side="right") > first
-        self._first = xp.clip(first, 0, codes.shape[0] - 1)
-        self._clipped = xp.clip(self._codes, 0, count - 1)
+        self._codes = codes = xp.take(codes, self._order)
+        first = xp.searchsorted(codes, groups, side="left")
+        self._present = xp.searchsorted(codes, groups, side="right") > first
+        self._first = xp.where(self._present, first, 0)
+        self._belongs = (codes >= 0) & (codes < count)
+        self._places = xp.where(self._belongs, codes, 0)
         shifts = (1 << level for level in range((codes.shape[0] - 1).bit_length()))
-        self._levels = [(shift, self._codes[shift:] == self._codes[:-shift]) for shift in shifts]
+        self._levels = [(shift, codes[shift:] == codes[:-shift]) for shift in shifts]
 
     def arrange(self, rows: Array) -> Array:
         return self._xp.take(rows, self._order, axis=1)
@@ -62,19 +60,17 @@ class Grouped:
 
     def sum(self, rows: Any) -> Array:
         if type(rows) is float:
-            rows = rows * self._backend.widen(self._xp.ones_like(self._codes))[None, :]
+            rows = rows * self._backend.widen(self._belongs)[None, :]
         return self._fold(rows, self._xp.add, 0.0)
 
     def max(self, rows: Array) -> Array:
         return self._fold(rows, self._xp.maximum, -math.inf)
 
     def pick(self, rows: Array, empty: float = 0.0) -> Array:
-        xp = self._xp
-        picked = xp.where(self._present, xp.take(rows, self._first, axis=1), empty)
-        return xp.permute_dims(picked, (1, 0))
+        return self._xp.where(self._present, self._xp.take(rows, self._first, axis=1), empty)
 
     def spread(self, summary: Array) -> Array:
-        return self._xp.take(self._xp.permute_dims(summary, (1, 0)), self._clipped, axis=1)
+        return self._xp.take(summary, self._places, axis=1)
 
     def _fold(self, rows: Array, combine: Callable[[Array, Array], Array], empty: float) -> Array:
         xp = self._xp

@@ -3,11 +3,12 @@
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy
 
 Array: TypeAlias = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
 Description: TypeAlias = tuple[Any, tuple[int, ...], tuple[int, ...]]  # dtype, shape and strides
 
 # Element types that the fused engines read in place, with their sizes in bytes.
@@ -75,6 +76,10 @@ class Backend:
 
     def unstack(self, array: Array) -> Iterable[Array]:
         return self.xp.unstack(array)  # type: ignore[no-any-return]
+
+    def compiled(self, function: Function) -> Function:
+        """A function of arrays in the form that the library runs fastest."""
+        return function
 
     def is_traced(self, *arrays: Array) -> bool:
         """Whether a compiler or transform is recording, so that values cannot be read."""

@@ -1,12 +1,14 @@
 """JAX. Imported only once one of its arrays has been seen."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import numpy
+from jax.extend.core import get_opaque_trace_state
 
-from xpmetrics._inputs.backends.base import Array, Backend
+from xpmetrics._inputs.backends.base import FINGERPRINTS, Array, Backend, Function
 from xpmetrics._locks import fork_safe_lock
 
 
@@ -30,7 +32,10 @@ class Jax(Backend):
 
     def is_traced(self, *arrays: Array) -> bool:
         # Inside jit even arrays from outside give traced results.
-        return any(isinstance(array, jax.core.Tracer) for array in (*arrays, jax.numpy.zeros(())))
+        return _is_tracing() or any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+    def compiled(self, function: Function) -> Function:
+        return jax.jit(function)  # type: ignore[no-any-return]
 
     def detach(self, array: Array) -> Array:
         return jax.lax.stop_gradient(array)
@@ -54,3 +59,18 @@ _BACKENDS = {has: Jax(has, jax.default_backend() == "cpu") for has in (False, Tr
 
 def current() -> Jax:
     return _BACKENDS[bool(jax.config.jax_enable_x64)]
+
+
+def _is_tracing() -> bool:
+    return bool(get_opaque_trace_state() != _EAGER)
+
+
+def _fingerprint(array: Array) -> Hashable:
+    if _is_tracing():
+        raise LookupError
+    return array.dtype, array.shape, current()
+
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
+    FINGERPRINTS[type(jax.device_put(0))] = _fingerprint
