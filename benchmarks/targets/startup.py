@@ -1,12 +1,15 @@
 """What a fresh process pays before its first scores."""
 
+import compileall
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
+import xpmetrics as xm
 from benchmarks.targets.rows import faster, under
 from benchmarks.timing import Outcome, agree
 
@@ -57,6 +60,7 @@ def fresh_process(script, cache=""):
 
 def startup(run):
     """Fresh processes. The kernel cache is off unless a row says otherwise."""
+    compileall.compile_dir(Path(xm.__file__).parent, quiet=2)  # as an installer does
     repeats = range(1 if run.quick else 3)
     script = FIRST_CALLS.format(move_to_device=TO_GPU * run.on_gpu)
     imported, first, further = map(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy
 
+from xpmetrics._calls import batch_of, check_frame
 from xpmetrics._engines import Output, choose_engine, execute
 from xpmetrics._engines.cpu.threads import run_together, thread_limit
 from xpmetrics._engines.execute import run_stages
@@ -21,7 +22,6 @@ from xpmetrics._plan.graph import WEIGHT, Expr, as_number, where
 from xpmetrics._plan.namespace import Namespace
 from xpmetrics._plan.plan import SAMPLE_WEIGHT, Plan, make_plan
 from xpmetrics._plan.scan import Sampling
-from xpmetrics._scoring import batch_of, check_frame
 
 _HOST_BLOCK, _DEVICE_BLOCK = 2**19, 2**23  # pairs
 

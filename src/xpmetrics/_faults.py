@@ -64,7 +64,7 @@ def stray_codes(request: Request, batch: Batch, *, may_raise: bool) -> Array | N
     """Whether a sample that counts has a code outside the groups. None if known not to."""
     backend, xp, count = batch.backend, batch.backend.xp, batch.frame.n_groups
     codes = batch.codes
-    assert codes is not None and count is not None
+    assert count is not None
     if backend.on_host and not backend.is_traced(codes) and are_in_range(codes, count, backend):
         return None
     shape = tuple(

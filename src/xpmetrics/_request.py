@@ -78,10 +78,14 @@ class Request:
         weighs = spec.multioutput == "variance_weighted"
         self.outputs = (*self.scores, Namespace().var(Y_TRUE)) if weighs else self.scores
         parts = walk(self.outputs)
-        self.naive_scores = [e for e in parts if isinstance(e.detail, NaiveScore)]
+        naive = [e for e in parts if isinstance(e.detail, NaiveScore)]
+        self.naive_scores = {
+            e: parse(e.detail.metric, {"nan_policy": spec.nan_policy})[0] for e in naive
+        }
         self.is_ordered = any(e.op == "previous" for e in parts)
         self._grouped: dict[int, Request] = {}
-        self._plans: dict[tuple[bool, bool], Plan] = {}
+        self._samplings: dict[tuple[bool, bool], Sampling] = {}
+        self._plans: dict[Sampling, Plan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return request_for, (self.spec,)
@@ -94,23 +98,20 @@ class Request:
             self._grouped, count, self.replace(n_groups=count)
         )
 
-    def naive_request(self, metric: Callable[..., Any], axis: int) -> "Request":
-        asks = (Ask(metric.__name__, metric, ()),)
-        return request_for(Spec(asks, axis, "raw_values", self.spec.nan_policy, None, True, True))
-
     def sampling(self, columns: Mapping[Expr, Any]) -> Sampling:
-        return make_sampling(
-            list(self.data),
-            weighted=SAMPLE_WEIGHT in columns,
-            masked=MASK in columns,
-            omit=self.spec.nan_policy == "omit",
-        )
+        key = SAMPLE_WEIGHT in columns, MASK in columns
+        if key not in self._samplings:
+            omit = self.spec.nan_policy == "omit"
+            self._samplings[key] = make_sampling(
+                list(self.data), weighted=key[0], masked=key[1], omit=omit
+            )
+        return self._samplings[key]
 
     def plan(self, columns: Mapping[Expr, Any]) -> Plan:
-        key = SAMPLE_WEIGHT in columns, MASK in columns
-        if key not in self._plans:
-            self._plans[key] = make_plan(self.outputs, self.sampling(columns))
-        return self._plans[key]
+        sampling = self.sampling(columns)
+        if sampling not in self._plans:
+            self._plans[sampling] = make_plan(self.outputs, sampling)
+        return self._plans[sampling]
 
     def _trace(self, ask: Ask) -> Expr:
         """Run a formula, and make its score NaN wherever the contract says so."""

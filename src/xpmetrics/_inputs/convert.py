@@ -40,6 +40,8 @@ def _decoded(value: Any, name: str) -> Any:
     """Take apart what its own library would convert wrongly."""
     if "dask" in sys.modules:
         _refuse_lazy(value, name)
+    if type(value) is list:
+        return value
     if type(value).__module__.startswith("scipy.sparse"):
         raise TypeError(f"{name} is a sparse {type(value).__name__}; pass {name}.toarray()")
     if is_instance(value, "polars", "Series"):

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy
+
 from xpmetrics._inputs.backends import is_instance
 from xpmetrics._inputs.frame import SKLEARN_AXIS
 
@@ -51,6 +53,8 @@ def check_labels(
 
 
 def _axes(value: Any) -> list[_Axis]:
+    if type(value) is list or type(value) is numpy.ndarray:
+        return []
     if is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "DataFrame"):
         return [_Axis(labels) for labels in value.axes]
     if is_instance(value, "polars", "DataFrame"):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy
 
+from xpmetrics._calls import batch_of, check_frame
 from xpmetrics._inputs.arguments import Arguments, as_array, common_backend, gather, unwrapped
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
 from xpmetrics._inputs.batch import Batch
@@ -19,7 +20,7 @@ from xpmetrics._resampling.results import Comparison, Interval
 from xpmetrics._resampling.sample import Sample
 from xpmetrics._resampling.summary import summarise
 from xpmetrics._scores import Scores
-from xpmetrics._scoring import batch_of, check_frame, score
+from xpmetrics._scoring import score
 
 Result = TypeVar("Result", bound=Interval)
 

@@ -13,13 +13,13 @@ from xpmetrics._inputs.backends.base import ELEMENT_SIZES
 from xpmetrics._inputs.batch import Batch
 from xpmetrics._inputs.frame import Frame
 from xpmetrics._inputs.indexing import take
+from xpmetrics._naive import naive_scores
 from xpmetrics._plan.graph import COUNT, WEIGHT, Expr, interpret, rebuilt, variable, walk, where
 from xpmetrics._plan.namespace import Namespace
 from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT, Y_TRUE, Plan, make_plan, make_sampling
 from xpmetrics._plan.scan import EVERY_SAMPLE, Sampling
 from xpmetrics._request import Extras, Request
 from xpmetrics._resampling.draws import Rows
-from xpmetrics._scoring import naive_scores
 
 COPIES = variable("copies", per_sample=True)  # of a row in a resample
 

@@ -10,6 +10,7 @@ from sys import modules
 from typing import Any, Self
 
 from xpmetrics._cache import remember
+from xpmetrics._calls import batch_of, check_frame
 from xpmetrics._compiling import DYNAMO, graph_builder
 from xpmetrics._compiling.handles import enrol
 from xpmetrics._ending import Ending
@@ -20,9 +21,10 @@ from xpmetrics._inputs.arguments import Arguments, gather
 from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of
 from xpmetrics._inputs.batch import Batch
 from xpmetrics._inputs.frame import SKLEARN_AXIS, Frame, Shape
+from xpmetrics._naive import naive_scores
 from xpmetrics._request import DEFAULT_METRICS, Extras, Metrics, Request, parse
 from xpmetrics._scores import Scores
-from xpmetrics._scoring import batch_of, check_frame, fingerprint, naive_scores
+from xpmetrics._scoring import fingerprint
 from xpmetrics._streaming import checkpoint
 from xpmetrics._streaming.tallies import Tally, new_tally
 
@@ -33,6 +35,9 @@ class _Bond(enum.Enum):
     NOTHING = enum.auto()  # new or reset
     SHAPE = enum.auto()  # loaded, so it follows the batch to its device
     SHAPE_AND_DEVICE = enum.auto()
+
+
+_HELD = _Bond.SHAPE_AND_DEVICE  # an enum member takes long to look up
 
 
 class Accumulator:
@@ -63,8 +68,9 @@ class Accumulator:
         self._tally: Tally | None = None
         self._bond = _Bond.NOTHING
         self._narrow = True  # every batch so far asks for float32 results
-        # Prepared updates by fingerprint, and prepared computes by engine.
-        self._shortcuts: dict[Hashable, Callable[..., Any]] = {}
+        # Prepared calls on the present tally. An update comes with its tally and its narrowness.
+        self._updates: dict[Hashable, tuple[Callable[..., Any], Tally, bool]] = {}
+        self._computes: dict[Hashable, Callable[[], Scores]] = {}
         self._lock = threading.Lock()
         self._handle: Array = None
         enrol(self)
@@ -103,9 +109,9 @@ class Accumulator:
                 frame = Frame((1,), (0,), self._request.spec.n_groups)
                 return self._no_scores(NUMPY, frame, narrow=False)
             engine = choose_engine(self._tally.backend, ())
-            if engine not in self._shortcuts:
-                self._shortcuts[engine] = self._prepare_compute(self._tally, engine)
-            return self._shortcuts[engine]()  # type: ignore[no-any-return]
+            if (key := (engine, self._narrow)) not in self._computes:
+                self._computes[key] = self._prepare_compute(self._tally, engine)
+            return self._computes[key]()
 
     def reset(self) -> None:
         """Forget all batches. The state keeps its address, so a captured CUDA graph stays valid."""
@@ -163,11 +169,14 @@ class Accumulator:
             return graph.update(self._handle, self._request, arguments, scored)
         with self._lock:
             try:
-                shortcut = self._shortcuts[fingerprint(scored, *arguments)]
+                shortcut, tally, narrow = self._updates[fingerprint(scored, *arguments)]
             except LookupError:
                 pass
             else:
-                return shortcut(arguments)
+                scores = shortcut(arguments)
+                if self._bond is not _HELD or narrow < self._narrow:
+                    self._hold(tally, narrow)
+                return scores
             return self._take_unfamiliar(scored, Arguments(*arguments))
 
     def _take_unfamiliar(self, scored: bool, given: Arguments) -> Scores | None:
@@ -197,11 +206,11 @@ class Accumulator:
         scores = tally.add(batch, engine, output, givens)
         self._hold(tally, narrow)
 
-        add = None if inspects else tally.prepare_add(batch, engine, output)
-        if add and _are_used_in_place(given, arguments, backend):
+        if not inspects and _are_used_in_place(given, arguments, backend):
+            add = tally.prepare_add(batch, engine, output, givens)
             shortcut = (lambda arrays: ending(add(arrays), engine, extras)) if scored else add
             with contextlib.suppress(LookupError):
-                remember(self._shortcuts, fingerprint(scored, *given), shortcut)
+                remember(self._updates, fingerprint(scored, *given), (shortcut, tally, narrow))
         return ending(scores, engine, extras) if scored else None
 
     def _gather(self, given: Arguments) -> tuple[Backend, Arguments]:
@@ -260,9 +269,10 @@ class Accumulator:
         self._settle(tally, _Bond.SHAPE_AND_DEVICE, narrow)
 
     def _settle(self, tally: Tally | None, bond: _Bond, narrow: bool) -> None:
-        if (tally, bond, narrow) != (self._tally, self._bond, self._narrow):
-            self._tally, self._bond, self._narrow = tally, bond, narrow
-            self._shortcuts.clear()
+        if tally is not self._tally:
+            self._updates.clear()
+            self._computes.clear()
+        self._tally, self._bond, self._narrow = tally, bond, narrow
 
     def _ending(self, backend: Backend, frame: Frame, narrow: bool) -> Ending:
         dtype = backend.xp.float32 if narrow and backend is not NUMPY else backend.float

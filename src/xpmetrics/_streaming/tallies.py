@@ -8,10 +8,12 @@ from typing import Any, Self
 
 import numpy
 
+from xpmetrics._calls import batch_of, pick_arguments
 from xpmetrics._engines import Engine, FusedEngine, Output, choose_engine, execute
 from xpmetrics._engines.base import Known
 from xpmetrics._engines.portable import absorb_state
 from xpmetrics._faults import stray_codes
+from xpmetrics._inputs.arguments import Arguments
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
 from xpmetrics._inputs.batch import GROUPS, Batch
 from xpmetrics._inputs.frame import Frame, Shape
@@ -20,7 +22,6 @@ from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT
 from xpmetrics._plan.rules import ADDITIVE
 from xpmetrics._plan.scan import EVERY_SAMPLE, Sampling, Scan, make_scan
 from xpmetrics._request import Request, is_mergeable
-from xpmetrics._scoring import pick_operands
 from xpmetrics._streaming.names import name_of
 
 # Takes in the five arguments of an update, and returns what `Tally.add` would.
@@ -38,9 +39,17 @@ class Tally(abc.ABC):
     def add(self, batch: Batch, engine: Engine, output: Output | None, givens: Known) -> Array:
         """Take in a batch. With an `output`, return the batch's own scores."""
 
-    def prepare_add(self, batch: Batch, engine: Engine, output: Output | None) -> Add | None:
-        """A faster `add` for batches that lie in memory as this one does, if there is one."""
-        return None
+    def prepare_add(
+        self, batch: Batch, engine: Engine, output: Output | None, givens: Known
+    ) -> Add:
+        """`add` for checked arguments that lie in memory as those of this batch do."""
+        request, backend = self.request, self.backend
+
+        def add(arguments: tuple[Any, ...]) -> Array:
+            detached = Arguments(*[a if a is None else backend.detach(a) for a in arguments])
+            return self.add(batch_of(request, backend, detached), engine, output, givens)
+
+        return add
 
     @abc.abstractmethod
     def prepare_scores(self, engine: Engine, output: Output, givens: Known) -> Callable[[], Array]:
@@ -104,7 +113,8 @@ class Moments(Tally):
         self._additive = [s for s in scan.statistics if s.op in ADDITIVE]
         self._no_output = Output((0,), backend.float)
         with backend.lasting(), backend.quietly():
-            self.state = self._blank()
+            self._blank = self._make_blank()
+            self.state = backend.dense(backend.xp.asarray(self._blank, copy=True))
 
     def add(self, batch: Batch, engine: Engine, output: Output | None, givens: Known) -> Array:
         xp, request = self.backend.xp, self.request
@@ -119,14 +129,16 @@ class Moments(Tally):
             self._write(state)
         return scores
 
-    def prepare_add(self, batch: Batch, engine: Engine, output: Output | None) -> Add | None:
+    def prepare_add(
+        self, batch: Batch, engine: Engine, output: Output | None, givens: Known
+    ) -> Add:
         request = self.request
         needs_more = request.members or request.naive_scores or batch.codes is not None
         if needs_more or not isinstance(engine, FusedEngine):
-            return None
+            return super().prepare_add(batch, engine, output, givens)
         scan = streaming_scan(request, request.sampling(batch.columns), output is not None)
         launch = engine.launcher(scan, batch, batch.columns, output or self._no_output, True)
-        pick, state = pick_operands(scan), self.state
+        pick, state = pick_arguments(scan.operands), self.state
         return lambda arguments: launch((*pick(arguments), state))
 
     def prepare_scores(self, engine: Engine, output: Output, givens: Known) -> Callable[[], Array]:
@@ -149,7 +161,7 @@ class Moments(Tally):
 
     def clear(self) -> None:
         with self.backend.quietly():
-            self._write(self._blank())
+            self._write(self._blank)
 
     def merge(self, other: Self) -> None:
         # Equal metrics may list their statistics in another order.
@@ -196,14 +208,15 @@ class Moments(Tally):
             *(f"carry of {name_of(s)}" for s in self._additive),
         ]
 
-    def _blank(self) -> Array:
-        backend, shape = self.backend, self.frame.result_shape
+    def _make_blank(self) -> Array:
+        """Filled on the device, since a transfer could wait for it."""
+        backend, xp = self.backend, self.backend.xp
         values = (*self._program.identity, *[0.0] * len(self._additive))
-        rows = {
-            v: backend.xp.full(shape, v, dtype=backend.float, device=backend.device)
-            for v in set(values)
+        cells = {
+            v: xp.full((1, 1), v, dtype=backend.float, device=backend.device) for v in set(values)
         }
-        return backend.xp.stack([rows[value] for value in values])
+        column = xp.stack([cells[value] for value in values])
+        return xp.broadcast_to(column, (len(values), *self.frame.result_shape))
 
     def _write(self, state: Array) -> None:
         """In place where arrays allow, since a captured CUDA graph knows the address."""

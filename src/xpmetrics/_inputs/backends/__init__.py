@@ -6,10 +6,25 @@ from typing import Any
 
 from numpy import generic, ndarray  # the name `numpy` is taken here by the submodule
 
-from xpmetrics._inputs.backends.base import FINGERPRINTS, Array, Backend, Storage
+from xpmetrics._inputs.backends.base import (
+    FINGERPRINTS,
+    LATER_FINGERPRINTS,
+    Array,
+    Backend,
+    Storage,
+)
 from xpmetrics._inputs.backends.numpy import NUMPY
 
-__all__ = ["FINGERPRINTS", "NUMPY", "Array", "Backend", "Storage", "backend_of", "is_instance"]
+__all__ = [
+    "FINGERPRINTS",
+    "LATER_FINGERPRINTS",
+    "NUMPY",
+    "Array",
+    "Backend",
+    "Storage",
+    "backend_of",
+    "is_instance",
+]
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -21,6 +36,8 @@ def backend_of(value: Any) -> Backend | None:
     """The backend of an array, or None for what must be converted first."""
     if type(value) is ndarray:
         return NUMPY
+    if type(value) is list:
+        return None
     if is_instance(value, "torch", "Tensor"):
         from xpmetrics._inputs.backends import torch
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy
 
 Array: TypeAlias = Any
+Fingerprint: TypeAlias = Callable[[Array], Hashable]
 Function = TypeVar("Function", bound=Callable[..., Any])
 Description: TypeAlias = tuple[Any, tuple[int, ...], tuple[int, ...]]  # dtype, shape and strides
 
@@ -132,4 +133,10 @@ class Backend:
 
 
 # For each array type met so far, a function that captures all that a prepared call relies on.
-FINGERPRINTS: dict[type, Callable[[Array], Hashable]] = {type(None): lambda _: None}
+FINGERPRINTS: dict[type, Fingerprint] = {type(None): lambda _: None}
+# The same for a call's other arrays, which need not check again what holds for the whole call.
+LATER_FINGERPRINTS = dict(FINGERPRINTS)
+
+
+def register(kind: type, first: Fingerprint, later: Fingerprint | None = None) -> None:
+    FINGERPRINTS[kind], LATER_FINGERPRINTS[kind] = first, later or first

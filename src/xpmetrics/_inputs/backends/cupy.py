@@ -2,13 +2,13 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import array_api_compat.cupy as xp
 import cupy
 
-from xpmetrics._inputs.backends.base import FINGERPRINTS, Array, Backend
+from xpmetrics._inputs.backends.base import Array, Backend, register
 from xpmetrics._inputs.backends.numpy import NUMPY
 
 
@@ -53,11 +53,10 @@ class CuPy(Backend):
         return allocate
 
 
+def _fingerprint(array: Array) -> Hashable:
+    memory = array.data
+    return array.dtype, array.shape, array.strides, memory.device_id, memory.ptr % array.itemsize
+
+
 on_device = functools.cache(CuPy)
-FINGERPRINTS[cupy.ndarray] = lambda array: (
-    array.dtype,
-    array.shape,
-    array.strides,
-    array.data.device_id,
-    array.data.ptr % array.itemsize,
-)
+register(cupy.ndarray, _fingerprint)

@@ -8,7 +8,7 @@ import jax
 import numpy
 from jax.extend.core import get_opaque_trace_state
 
-from xpmetrics._inputs.backends.base import FINGERPRINTS, Array, Backend, Function
+from xpmetrics._inputs.backends.base import Array, Backend, Function, register
 from xpmetrics._locks import fork_safe_lock
 
 
@@ -73,4 +73,4 @@ def _fingerprint(array: Array) -> Hashable:
 
 with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
-    FINGERPRINTS[type(jax.device_put(0))] = _fingerprint
+    register(type(jax.device_put(0)), _fingerprint)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy
 
-from xpmetrics._inputs.backends.base import FINGERPRINTS, Array, Backend
+from xpmetrics._inputs.backends.base import Array, Backend, register
 
 
 class NumPy(Backend):
@@ -57,4 +57,4 @@ class NumPy(Backend):
 _dtype_name = functools.lru_cache(maxsize=64)(lambda dtype: str(numpy.dtype(dtype).name))
 
 NUMPY = NumPy("NumPy", numpy, "cpu")
-FINGERPRINTS[numpy.ndarray] = NUMPY.describe
+register(numpy.ndarray, NUMPY.describe)

@@ -9,9 +9,8 @@ import array_api_compat.torch as xp
 import numpy
 import torch
 
-from xpmetrics._inputs.backends.base import FINGERPRINTS, Array, Backend, Description, Storage
+from xpmetrics._inputs.backends.base import Array, Backend, Description, Storage, register
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _transform_level = torch._C._functorch.maybe_current_level
@@ -96,8 +95,8 @@ class Torch(Backend):
 
     def allocator(self, shape: tuple[int, ...], dtype: Any) -> Callable[[], Array]:
         if self.on_host:  # NumPy allocates in half the time, and asks for huge pages
-            empty = functools.partial(numpy.empty, shape, self.dtype_name(dtype))
-            return lambda: torch.from_numpy(empty())
+            empty, adopt, same = numpy.empty, torch.from_numpy, numpy.dtype(self.dtype_name(dtype))
+            return lambda: adopt(empty(shape, same))
         return functools.partial(torch.empty, shape, dtype=dtype, device=self.device)
 
     def view_in_numpy(self, array: Array) -> Array:
@@ -138,9 +137,13 @@ def _is_freed(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
-def _fingerprint(tensor: torch.Tensor) -> Hashable:
+def _first_fingerprint(tensor: torch.Tensor) -> Hashable:
     if _is_recording():
         raise LookupError
+    return _fingerprint(tensor)
+
+
+def _fingerprint(tensor: torch.Tensor) -> Hashable:
     try:
         # Sparse, nested and wrapped tensors have no address, and freed ones only their offset.
         if tensor.data_ptr() <= 8 * tensor.storage_offset():
@@ -152,4 +155,5 @@ def _fingerprint(tensor: torch.Tensor) -> Hashable:
 
 
 on_device = functools.cache(Torch)
-FINGERPRINTS.update(dict.fromkeys(_PLAIN, _fingerprint))
+register(torch.Tensor, _first_fingerprint, _fingerprint)
+register(torch.nn.Parameter, _first_fingerprint, _fingerprint)
