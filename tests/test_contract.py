@@ -117,6 +117,7 @@ def test_a_slice_without_samples_is_nan(backend):
 
 BAD_VALUES = {
     "negative, NaN or infinite": (xm.max_error, T, {"sample_weight": T - 1.001}),
+    "infinite value": (xm.max_error, T, {"sample_weight": np.array([1, 1, 1, math.inf, 1])}),
     "is 0 for every sample": (mse, T, {"sample_weight": T * 0}),
     "above -1": (xm.mean_squared_log_error, T - 2, {}),
     "code outside 0 to 1": (mse, T, {"groups": np.array([0, 1, 2, 0, 1]), "n_groups": 2}),

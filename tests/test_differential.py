@@ -307,6 +307,15 @@ def test_dense_arrays_at_every_boundary(backend, weighted):
         np.testing.assert_allclose(found, expected, *[backend.tolerance] * 2, err_msg=str(shape))
 
 
+def test_a_second_pass_gives_each_output_its_own_summary(backend):
+    """Wide enough for several panels, and for several of the portable engine's blocks."""
+    y_true, y_pred = np.random.default_rng(0).normal(size=(2, 3, NUMPY.block_size // 2))
+    found = xm.relative_absolute_error(backend.array(y_true), backend.array(y_pred), axis=0)
+    y_true, y_pred = (backend.numpy(backend.array(side)).astype(float) for side in (y_true, y_pred))
+    expected = abs(y_pred - y_true).sum(0) / abs(y_true - y_true.mean(0)).sum(0)
+    np.testing.assert_allclose(backend.numpy(found), expected, backend.tolerance)
+
+
 def test_the_table_above_holds_every_elementwise_function():
     import array_api_strict
 

@@ -143,3 +143,17 @@ def test_an_outlier_or_a_heavy_sample_costs_no_digits(backend, outlier, weights)
     weight = weight[weights].astype(dtype)
     found = scores(backend, y_true, y_pred, None if weights == "none" else weight)
     assert_close(backend, found, rational(y_true, y_pred, weight))
+
+
+def test_a_far_sample_of_almost_no_weight_costs_no_digits(backend):
+    dtype, far = ("float64", 1e40) if backend.has_float64 else ("float32", 1e15)
+    y_true, y_pred = np.array([[far, 1001, 1003.3], [far, 1002, 1003.1]], dtype)
+    weight = np.array([far**-2, 1, 2], dtype)
+    assert_close(backend, scores(backend, y_true, y_pred, weight), rational(y_true, y_pred, weight))
+
+
+def test_rounding_never_takes_a_correlation_beyond_one(backend):
+    y_true, slopes = np.random.default_rng(0).normal(size=(2, 7, 200))
+    found = xm.pearson_correlation(*map(backend.array, (y_true, y_true * slopes[0])), axis=0)
+    sizes = abs(backend.numpy(found))
+    assert 1 - backend.tolerance < sizes.min() <= sizes.max() <= 1
