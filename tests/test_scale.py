@@ -95,3 +95,30 @@ def test_the_portable_engine_works_in_blocks(shape, options):
         finally:
             tracemalloc.stop()
     assert peak < 8e6
+
+
+def test_kernels_link_between_large_arrays():
+    """The only free pages lie gigabytes apart, further than a 32-bit offset reaches."""
+    script = """
+        import mmap
+        import xpmetrics as xm
+        from xpmetrics._engines.cpu import jit
+
+        def reserve(pages):
+            return mmap.mmap(-1, pages * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE, prot=0)
+
+        def crowded(*arguments, kept=[], cached=jit.cached):
+            code = cached(*arguments)
+            kept += [reserve(1) for _ in range(20_000)]
+            gap = reserve(free_pages)
+            kept += [reserve(3 * 2**30 // mmap.PAGESIZE), *(reserve(1) for _ in range(2000))]
+            gap.close()
+            return code
+
+        jit.cached = crowded
+        for free_pages, name in enumerate(["mae", "mse", "r2", "evs", "pearson"], 1):
+            print(xm.evaluate([1, 2], [2, 3], name)[name])
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    assert list(map(float, printed.split())) == [1, 1, -3, 1, 1]

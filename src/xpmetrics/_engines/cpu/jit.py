@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import sys
 from typing import Any
 
 import llvmlite
@@ -26,16 +27,21 @@ elif "+avx" in _FEATURES:
 else:
     REGISTER_WIDTH, REGISTERS = 2, 32
 
+# LLVM's older linker maps code and constants apart, and aborts the process if a large array comes
+# to lie between them. JITLink maps them as one block; without it, offsets must have 64 bits.
+_HAS_JIT_LINK = sys.platform != "win32"
+
 
 def _target_machine() -> Any:
+    model = "small" if _HAS_JIT_LINK else "large"
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(
-        _CPU, _FEATURES, opt=2, reloc="pic", codemodel="small", jit=True
+        _CPU, _FEATURES, opt=2, reloc="pic", codemodel=model, jit=True
     )
 
 
 _MACHINE = _target_machine()
-_LINKER = llvm.create_lljit_compiler(_target_machine())
+_LINKER = llvm.create_lljit_compiler(_target_machine(), use_jit_link=_HAS_JIT_LINK)
 
 
 def compile_function(source: str, name: str, returns: Any, *parameters: Any) -> Any:
