@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from xpmetrics._cache import cached_property
 from xpmetrics._inputs.batch import Members
 from xpmetrics._plan.graph import Expr
 
@@ -28,7 +29,7 @@ class Definition:
     def name(self) -> str:
         return self.formula.__name__
 
-    @functools.cached_property
+    @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         """The formula's own parameters, after `xp`, `y_true` and `y_pred`."""
         return dict(list(inspect.signature(self.formula).parameters.items())[3:])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from xpmetrics._cache import cached_property
 from xpmetrics._plan import rules
 from xpmetrics._plan.graph import WEIGHT, Expr, constant, rebuilt, variable, walk
 
@@ -43,43 +44,43 @@ class Program:
         self._additive = [s for s in statistics if s.op in rules.ADDITIVE]
         self.carries = _variables("carry", len(self._additive))
 
-    @functools.cached_property
+    @cached_property
     def watches_weights(self) -> bool:
         """Whether a heavy sample must end a run, since its pivots would lie too far away."""
         return self.weight.op != "constant" and any(s.op == "pivot" for s in self.statistics)
 
-    @functools.cached_property
+    @cached_property
     def operations(self) -> int:
         """Roughly the work for one sample."""
         return sum(_COSTS.get(e.op, 1) for e in walk((*self.add, *self.stores)))
 
-    @functools.cached_property
+    @cached_property
     def begin(self) -> tuple[Expr, ...]:
         """An empty run for a sample that follows the state `a`, then its weight limit."""
         run, limit = rules.begin(self._a, self.weight)
         return (*self._listed(run), limit)
 
-    @functools.cached_property
+    @cached_property
     def increments(self) -> rules.State:
         """What a sample brings to the run `b`."""
         return rules.increments(self._b, self.keep, self.weight)
 
-    @functools.cached_property
+    @cached_property
     def add(self) -> tuple[Expr, ...]:
         """The run `b` after a sample."""
         return self._listed(rules.add(self._b, self.increments))
 
-    @functools.cached_property
+    @cached_property
     def close(self) -> tuple[Expr, ...]:
         """The run `b` as a state."""
         return self._listed(rules.close(self._b))
 
-    @functools.cached_property
+    @cached_property
     def merge(self) -> tuple[Expr, ...]:
         """The states `a` and `b` as one."""
         return self._listed(rules.merge(self._a, self._b))
 
-    @functools.cached_property
+    @cached_property
     def absorb(self) -> tuple[Expr, ...]:
         """A running state (the rows `a`, then `carries`) after it has taken in the state `b`."""
         carries = dict(zip(self._additive, self.carries, strict=True))

@@ -6,10 +6,10 @@ import math
 
 import numpy
 
+from xpmetrics._cache import cached_property
 from xpmetrics._engines.cpu.threads import run_together, thread_limit
 from xpmetrics._engines.order import loops
 from xpmetrics._engines.order.arrays import as_float, take
-from xpmetrics._engines.order.cached import cached
 from xpmetrics._engines.order.compiled import LONG, row_shares
 from xpmetrics._engines.order.portable import Column, quantile_places
 from xpmetrics._engines.order.segments import Segments
@@ -22,7 +22,7 @@ _MARGIN = 0.02  # seven standard errors of the level of a median estimated from 
 class HostColumn(Column):
     """A column of NumPy arrays."""
 
-    @cached
+    @cached_property
     def _scratch(self) -> tuple[Array, list[int]]:
         """Values that may be reordered, and the places that hold their final value already."""
         values = self._values
@@ -30,7 +30,7 @@ class HostColumn(Column):
             values = numpy.array(as_float(NUMPY, values), order="C")
         return values, [-1, values.shape[1]]
 
-    @cached
+    @cached_property
     def _sorting(self) -> tuple[Array, Array]:
         """NumPy sorts up to seven times faster than it argsorts, so sort keys that hold places."""
         values = numpy.ascontiguousarray(self._values if self._plain else self.keys, float)
@@ -42,11 +42,11 @@ class HostColumn(Column):
         order = numpy.argsort(values, stable=self._refining)
         return order, self.segments.changes(take(NUMPY, values, order))
 
-    @cached
+    @cached_property
     def order(self) -> Array:
         return self._sorting[0]
 
-    @cached
+    @cached_property
     def begins(self) -> Array:
         return self._sorting[1]
 

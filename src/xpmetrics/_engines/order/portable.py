@@ -3,6 +3,7 @@
 import math
 from typing import Self
 
+from xpmetrics._cache import cached_property
 from xpmetrics._engines.order.arrays import (
     argsort,
     as_float,
@@ -12,7 +13,6 @@ from xpmetrics._engines.order.arrays import (
     take,
     unsort,
 )
-from xpmetrics._engines.order.cached import cached
 from xpmetrics._engines.order.segments import Groups, Segments, running_sum
 from xpmetrics._inputs.backends import Array, Backend
 
@@ -43,41 +43,41 @@ class Column:
     def _kept(self) -> Array:
         return self.xp.astype(self._weights, self.xp.bool)
 
-    @cached
+    @cached_property
     def keys(self) -> Array:
         keys = as_float(self.backend, self._values)
         return keys if self._weights is None else self.xp.where(self._kept(), keys, math.nan)
 
-    @cached
+    @cached_property
     def order(self) -> Array:
         return self.segments.argsort(self.keys, refining=self._refining)
 
     # What follows is in that order.
-    @cached
+    @cached_property
     def values(self) -> Array:
         if self._plain and "order" not in vars(self):
             return self.xp.sort(self.keys, axis=-1, stable=False)
         return take(self.backend, self.keys, self.order)
 
-    @cached
+    @cached_property
     def begins(self) -> Array:
         """Where a run of equal values begins."""
         return self.segments.changes(take(self.backend, self.keys, self.order))
 
-    @cached
+    @cached_property
     def weights(self) -> Array:
         if self._weights is None:
             return self.xp.ones_like(self.segments.places, dtype=self.backend.float)
         return self.backend.widen(take(self.backend, self._weights, self.order))
 
-    @cached
+    @cached_property
     def through(self) -> Array:
         """The weight of each sorted sample and of those before it in its group."""
         if self._weights is None:
             return self.backend.widen(self.segments.depths + 1)
         return self.segments.sum_through(self.weights)
 
-    @cached
+    @cached_property
     def before(self) -> Array:
         """The same without the sample itself."""
         if self._weights is None:

@@ -2,8 +2,8 @@
 
 import functools
 
+from xpmetrics._cache import cached_property
 from xpmetrics._engines.order.arrays import argsort, changes, padded, shifted, take
-from xpmetrics._engines.order.cached import cached
 from xpmetrics._inputs.backends import Array, Backend
 
 _BLOCK = 32
@@ -41,7 +41,7 @@ class Segments:
     def __init__(self, backend: Backend, size: int) -> None:
         self.backend, self.size = backend, size
 
-    @cached
+    @cached_property
     def places(self) -> Array:
         return self.backend.xp.arange(self.size, device=self.backend.device)[None, :]
 
@@ -50,7 +50,7 @@ class Segments:
         """The first place of each group."""
         return self.places[:, :1]
 
-    @cached
+    @cached_property
     def depths(self) -> Array:
         """How many samples of its group come before each."""
         return self.places
@@ -96,18 +96,18 @@ class Groups(Segments):
         self.codes = xp.astype(codes, xp.int16 if n_groups < 2**15 else codes.dtype)  # sorts faster
         self.n_groups = n_groups
 
-    @cached
+    @cached_property
     def _sorted_codes(self) -> Array:
         xp = self.backend.xp
         return xp.astype(xp.sort(self.codes, axis=-1, stable=False), self.places.dtype)
 
-    @cached
+    @cached_property
     def _bounds(self) -> Array:
         xp = self.backend.xp
         codes = xp.arange(self.n_groups + 1, device=self.backend.device)
         return xp.searchsorted(self._sorted_codes[0, :], codes)[None, :]
 
-    @cached
+    @cached_property
     def _firsts(self) -> Array:
         return changes(self.backend, self._sorted_codes)
 
@@ -115,7 +115,7 @@ class Groups(Segments):
     def starts(self) -> Array:
         return self._bounds[:, :-1]
 
-    @cached
+    @cached_property
     def depths(self) -> Array:
         return self.places - take(self.backend, self._bounds, self._sorted_codes)
 
