@@ -111,11 +111,18 @@ def test_forked_children_compile_and_use_threads():
         import atexit, multiprocessing, threading
         import numpy as np
         import xpmetrics as xm
+        from xpmetrics._plan import rules
 
         y = np.arange(2.0**21)
         def child(shift):
             assert xm.mean_bias_error(y, y + shift) == shift
             assert xm.evaluate(y, y + shift, ["medae", "r2"])["medae"] == shift
+        def fork(shift):
+            process = multiprocessing.get_context("fork").Process(target=child, args=[shift])
+            process.daemon = True
+            process.start()
+            process.join(20)
+            assert process.exitcode == 0, shift
         def compile_more():
             for name in ("mape", "smape", "msle", "huber", "pearson", "kge", "log_cosh", "ccc"):
                 xm.evaluate([1.0, 2], [2.0, 3], name)
@@ -124,11 +131,22 @@ def test_forked_children_compile_and_use_threads():
         busy = threading.Thread(target=compile_more)
         busy.start()
         for shift in (1, 2, 3):
-            process = multiprocessing.get_context("fork").Process(target=child, args=[shift])
-            process.daemon = True
-            process.start()
-            process.join(60)
-            assert process.exitcode == 0
+            fork(shift)
+        busy.join()
+
+        # Again, with the other thread held in the middle of planning.
+        begun, forked, merge = threading.Event(), threading.Event(), rules.merge
+        def held_merge(*states):
+            rules.merge = merge
+            begun.set()
+            forked.wait()
+            return merge(*states)
+        rules.merge = held_merge
+        busy = threading.Thread(target=xm.cosine_similarity, args=(y, y), daemon=True)
+        busy.start()
+        begun.wait()
+        fork(4)
+        forked.set()
         busy.join()
         atexit.register(lambda: print(xm.r2_score(y, y)))  # no thread can start any more
     """

@@ -4,8 +4,9 @@ import os
 import threading
 
 
-def fork_safe_lock() -> threading.RLock:
-    lock = threading.RLock()
+def fork_safe_lock(lock: "threading.RLock | None" = None) -> threading.RLock:
+    """A fork waits for `lock`, or a new one. It takes the latest such lock first."""
+    lock = lock or threading.RLock()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
             before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release

@@ -16,6 +16,7 @@ llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
 _CPU, _FEATURES = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+fork_safe_lock(llvm.ffi.lib._lock._lock)  # held in every call into LLVM, freeing a kernel included
 _compiling = fork_safe_lock()
 _library_numbers = itertools.count()
 
