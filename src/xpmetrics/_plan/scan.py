@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from xpmetrics._cache import cached_property
 from xpmetrics._plan import rules
-from xpmetrics._plan.graph import WEIGHT, Expr, constant, rebuilt, variable, walk
+from xpmetrics._plan.graph import WEIGHT, Expr, as_number, constant, rebuilt, variable, walk
 
 _COSTS = {"variable": 0, "constant": 0, "divide": 8, "sqrt": 8, "pow": 80}
 _COSTS |= dict.fromkeys(("log", "log1p", "exp", "expm1", "tanh", "atan2"), 40)
@@ -152,7 +152,8 @@ def make_scan(
                 made = variable(name, per_sample=current.per_sample, boolean=current.boolean)
                 ready[current] = table.setdefault(current, made)
             else:
-                args = (argument(arg, current in fixed) for arg in current.args)
+                is_flag = current.op == "where" and current is as_number(current.args[0])
+                args = (argument(arg, is_flag or current in fixed) for arg in current.args)
                 ready[current] = rebuilt(current, args)
         return ready
 
