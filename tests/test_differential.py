@@ -169,7 +169,7 @@ def around(*sizes):
 VECTORS = [1, 4, 8, 16]
 SHORT = around(*VECTORS, 32, layout.LONG_AXIS, 64, 128)
 WIDE = around(BLOCK, RUN_LENGTH, layout.PANEL, 2 * layout.PANEL)
-LONG = around(*(RUN_LENGTH * n for n in VECTORS), NUMPY.block_size, 2 * layout.TASK_SIZE)
+LONG = around(*(RUN_LENGTH * n for n in VECTORS), NUMPY.block_size, 2 * layout.TASK_WORK // 8)
 
 
 def random_shape(rng, budget):

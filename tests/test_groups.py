@@ -1,6 +1,9 @@
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 from backends import load
 from references import BY_KEY, REFERENCES, make_data
 
@@ -164,3 +167,27 @@ def test_an_accumulator_meets_groups_in_any_batch(backend):
         *arrays, groups = (backend.array(x[start : start + 100]) for x in (y, p, codes))
         accumulator.update(*arrays, groups=groups)
     assert_scores(backend, first.merge(second).compute(), by_bincount(y, p, codes, 7))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_large_groups_of_metrics_that_sort(weighted):
+    rng = np.random.default_rng(5)
+    y, p = rng.integers(0, 300, (2, 6000, 2))
+    codes = rng.choice([0, 1, 3, -1], len(y))  # group 2 is empty, and the stray rows are masked
+    weights = rng.integers(0, 3, len(y)) if weighted else np.ones(len(y), int)
+    names = ["medae", "spearman", "directional_accuracy"]
+    scores = xm.evaluate(
+        y, p, names, axis=0, groups=codes, n_groups=5, where=codes >= 0,
+        sample_weight=weights if weighted else None,
+    )  # fmt: skip
+    assert np.isnan([score[[2, 4]] for score in scores.values()]).all()
+    for group, column in itertools.product((0, 1, 3), (0, 1)):
+        kept = (codes == group) & (weights > 0)
+        a, b, w = y[kept, column], p[kept, column], weights[kept]
+        expected = [
+            np.median(abs(a - b).repeat(w)),
+            scipy.stats.spearmanr(a.repeat(w), b.repeat(w)).statistic,
+            np.average(np.sign(np.diff(a)) == np.sign(np.diff(b)), weights=w[1:]),
+        ]
+        found = [score[group, column] for score in scores.values()]
+        np.testing.assert_allclose(found, expected, rtol=1e-10)

@@ -1,13 +1,12 @@
 """Metrics as scorers for scikit-learn's model selection."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy
 
 from xpmetrics._catalogue import definition_of, resolve
-from xpmetrics._evaluate import evaluate
+from xpmetrics._inputs.backends import NUMPY, backend_of
 from xpmetrics._request import MetricLike, parse
 
 
@@ -21,15 +20,16 @@ class _ScoreFunction:
     # scikit-learn passes weights only to a signature that names them.
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> float:
         definition, options = definition_of(self.function), self.options
-        score = functools.partial(
-            evaluate, y_true, y_pred, [self.function], sample_weight=sample_weight
-        )
+        if definition.direction == "nearest":  # per output, or opposite biases would cancel
+            options = options | {"multioutput": "raw_values"}
+        scores = self.function(y_true, y_pred, sample_weight=sample_weight, **options)
+        if definition.direction != "nearest" and not scores.ndim:
+            return float(scores)
+        scores = (backend_of(scores) or NUMPY).to_numpy(scores)
         if definition.direction != "nearest":
-            return float(numpy.mean(score(**options).to_python()[self.__name__]))
-        # Distances are taken per output, or opposite biases would cancel.
-        raw = score(**options | {"multioutput": "raw_values"}).to_python()[self.__name__]
-        distances = numpy.abs(numpy.array(raw) - definition.best)
-        weights = options.get("multioutput")
+            return float(scores.mean())
+        distances = numpy.abs(scores - definition.best)
+        weights = self.options.get("multioutput")
         if weights is None or isinstance(weights, str):
             return float(distances.mean())
         return float(numpy.average(distances, weights=weights))

@@ -20,7 +20,8 @@ def _named(name: str) -> Engine | None:
     return PORTABLE if name == "portable" else None
 
 
-FORCED = ContextVar("xpmetrics engine", default=_named(os.environ.get("XPMETRICS_ENGINE", "auto")))
+_DEFAULT = _named(os.environ.get("XPMETRICS_ENGINE", "auto"))
+FORCED = ContextVar("xpmetrics engine", default=_DEFAULT)
 forced_engine = FORCED.get
 
 

@@ -1,5 +1,6 @@
 """Data that is ready for an engine."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class Batch(NamedTuple):
         return xp.permute_dims(ordered, tuple(map(order.index, range(len(order)))))
 
 
+@functools.lru_cache(maxsize=256)
 def member_column(members: Members, index: int) -> Expr:
     return variable((members, index), per_sample=True)
 

@@ -98,7 +98,7 @@ def gradient_plan(plan: Plan, columns: tuple[Expr, ...]) -> Plan | None:
     for part in reversed(parts):
         if part not in adjoints or part.op == "variable":
             continue
-        if part.op not in (*_SLOPES, *_STATISTICS, "where"):
+        if part.op not in (*_SLOPES, *_STATISTICS, "max", "where"):
             return None
         for target, share in _shares(part, adjoints[part]):
             receive(target, _summed(share) if part.per_sample and not target.per_sample else share)
@@ -137,6 +137,9 @@ def _slopes(part: Expr) -> Sequence[tuple[Expr, Operand]]:
             return [(term, 1), (SAMPLE_WEIGHT, term)]
         case "offset", (term,):
             return [(term, 1 / WEIGHT), (SAMPLE_WEIGHT, _deviation(term) / WEIGHT)]
+        case "max", (term,):
+            reaches = as_number(term == part)  # ties share the gradient
+            return [(term, reaches / _summed(reaches))]
         case "comoment", (left, right):
             a, b = _deviation(left), _deviation(right)
             return [(left, b), (right, a), (SAMPLE_WEIGHT, a * b)]

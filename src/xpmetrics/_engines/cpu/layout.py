@@ -20,7 +20,7 @@ Access = Literal["dense", "same", "scattered"]  # how the lanes of a vector lie 
 
 LONG_AXIS = 224  # a shorter row of samples is not worth merging lanes for
 PANEL = 1024  # columns
-TASK_SIZE = 2**16  # elements that a thread takes at a time
+TASK_WORK = 2**19  # operations that a thread takes at a time
 MOST_SPLITS = 128
 PARTIAL_BYTES = 2**22
 PREFETCH_ELEMENTS = 512
@@ -108,7 +108,8 @@ def lay_out(task: Task) -> Layout:
     partial_words = all_panels * len(program.statistics) * pitch
     # The split follows from the shape alone, so the bits do not depend on the thread count.
     most = min(units, MOST_SPLITS, max(PARTIAL_BYTES // (8 * partial_words), 2 * (all_panels == 1)))
-    splits = max(1, min(most, elements // (all_panels * max(TASK_SIZE, 8 * lanes))))
+    task_size = TASK_WORK // max(8, program.operations)
+    splits = max(1, min(most, elements // (all_panels * max(task_size, 32 * lanes))))
     chunk = RUN_LENGTH
     if lanes > width and task.distance(columns) < task.distance(rows):
         # Rows a multiple of a page apart compete for the same 8 places in the cache.
@@ -139,7 +140,7 @@ def lay_out(task: Task) -> Layout:
         lanes_ahead=max(PREFETCH_ELEMENTS, chunk * lanes * (chunk < RUN_LENGTH)) * is_one_stream,
         lanes_per_turn=width * min(chunk, steps),
         lanes_per_row=2**62 if is_one_stream else lanes,
-        claim=max(1, TASK_SIZE * all_panels * splits // max(1, elements)),
+        claim=max(1, task_size * all_panels * splits // max(1, elements)),
         pitch=pitch,
         outer_axes=len(outer),
         segment_axes=len(segments),

@@ -41,6 +41,8 @@ if hasattr(os, "register_at_fork"):
 
 def run_together(jobs: Sequence[Callable[[], T]]) -> list[T]:
     """Run the first job here and the others on workers. One that no worker began runs here too."""
+    if len(jobs) == 1:
+        return [jobs[0]()]
     futures: dict[int, Future[T]] = {}
     with contextlib.suppress(RuntimeError):  # the interpreter is exiting, or has no thread to give
         for index in range(1, min(len(jobs), thread_limit())):

@@ -3,13 +3,17 @@
 import functools
 from collections.abc import Container, Mapping, Sequence
 
+import numpy
+
+from xpmetrics._engines.cpu.threads import run_together, thread_limit
 from xpmetrics._engines.order.portable import Column
 from xpmetrics._engines.order.segments import Groups, Segments
-from xpmetrics._inputs.backends import Array, Backend
+from xpmetrics._inputs.backends import NUMPY, Array, Backend
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.namespace import Pairs
 
 _PARTS = {None: 0, "low": 0, "high": 1} | {name: i for i, name in enumerate(Pairs._fields)}
+_LARGE_GROUP = 512  # samples on average, which outweigh a turn of a Python loop
 _BLIND_TO_ORDER = ("quantile", "mean_difference")
 
 
@@ -30,6 +34,8 @@ def run_steps(
     `on_host`, the arrays are NumPy's and the CPU engine's compiled loops may serve.
     """
     size = values[steps[0].args[0]].shape[1]
+    if on_host and groups and size >= _LARGE_GROUP * groups[1]:
+        return _group_by_group(steps, values, weights, *groups)
     segments = Segments(backend, size) if groups is None else Groups(backend, *groups)
     kind = _host_column() if on_host and groups is None else Column
     columns: dict[Expr, Column] = {}
@@ -56,6 +62,41 @@ def run_steps(
                 done[key] = (getattr(column, step.op)(),)
         result = done[key][_PARTS[step.detail]]
         results.append(result if step.per_sample else backend.widen(result).T)
+    return results
+
+
+def _group_by_group(
+    steps: Sequence[Expr],
+    values: Mapping[Expr, Array],
+    weights: Array | None,
+    codes: Array,
+    count: int,
+) -> list[Array]:
+    """Large groups in host memory, each as an ungrouped column that sorts within the cache."""
+    keys = Groups(NUMPY, codes, count).codes[0]
+    order, sizes = numpy.argsort(keys, stable=True), numpy.bincount(keys, minlength=count)
+    outputs = len(values[steps[0].args[0]])
+    results = [
+        numpy.zeros((outputs, len(codes)) if s.per_sample else (count, outputs)) for s in steps
+    ]
+
+    def run(groups: range) -> None:
+        for group in groups:
+            rows = members[group]
+            own = {e: a[:, rows] if e.per_sample else a[group, None] for e, a in values.items()}
+            with NUMPY.quietly():
+                own_weights = None if weights is None else weights[:, rows]
+                found = (
+                    run_steps(NUMPY, steps, own, own_weights, None, (), on_host=True)
+                    if len(rows)
+                    else ()
+                )
+            for step, result, part in zip(steps, results, found, strict=False):
+                result[(slice(None), rows) if step.per_sample else group] = part
+
+    members = numpy.split(order, numpy.cumsum(sizes[:count]))
+    threads = thread_limit()
+    run_together([functools.partial(run, range(first, count, threads)) for first in range(threads)])
     return results
 
 

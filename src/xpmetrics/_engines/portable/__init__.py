@@ -1,12 +1,14 @@
 """The engine for any array API library, and for whatever differentiates or compiles its calls."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
-from xpmetrics._engines.base import Bound, Engine, Known, Output
+from xpmetrics._engines.base import Bound, Engine, Known, Output, inputs_of
 from xpmetrics._engines.portable.arithmetic import arithmetic
 from xpmetrics._engines.portable.sweep import Sweep
 from xpmetrics._inputs.backends import Array, Backend
 from xpmetrics._inputs.batch import Batch
+from xpmetrics._inputs.frame import Frame
 from xpmetrics._plan.scan import Program, Scan
 
 
@@ -14,27 +16,40 @@ class Portable(Engine):
     name = "portable"
 
     def bind(self, scan: Scan, batch: Batch, operands: Known, output: Output) -> Bound:
-        backend, frame, grouped = batch.backend, batch.frame, batch.codes is not None
-
-        def run(arrays: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
-            batch = Batch(backend, frame, {}, arrays[-1] if grouped else None)
-            known = dict(zip((*scan.operands, *scan.givens), arrays, strict=False))
-            with backend.quietly():
-                sweep = Sweep(scan, batch, known)
-                return sweep.scores(output), sweep.stores(output.dtype)
-
-        return run
+        return _scanner(scan, batch.backend, batch.frame, output)
 
     def absorb(
         self, scan: Scan, batch: Batch, known: Known, output: Output, state: Array
     ) -> tuple[Array, Array]:
-        with batch.backend.quietly():
-            sweep = Sweep(scan, batch, known)
-            merged = absorb_state(scan.program, batch.backend, state, sweep.statistics())
-            return sweep.scores(output), merged
+        absorb = _absorber(scan, batch.backend, batch.frame, output)
+        return absorb(inputs_of(scan, batch, known), state)
 
 
 PORTABLE = Portable()
+
+
+@functools.lru_cache(maxsize=512)
+def _scanner(scan: Scan, backend: Backend, frame: Frame, output: Output) -> Bound:
+    def run(arrays: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
+        with backend.quietly():
+            sweep = Sweep(scan, backend, frame, arrays)
+            return sweep.scores(output), sweep.stores(output.dtype)
+
+    return backend.compiled(run)
+
+
+@functools.lru_cache(maxsize=512)
+def _absorber(
+    scan: Scan, backend: Backend, frame: Frame, output: Output
+) -> Callable[[Sequence[Array], Array], tuple[Array, Array]]:
+    def absorb(arrays: Sequence[Array], state: Array) -> tuple[Array, Array]:
+        with backend.quietly():
+            sweep = Sweep(scan, backend, frame, arrays)
+            return sweep.scores(output), absorb_state(
+                scan.program, backend, state, sweep.statistics()
+            )
+
+    return backend.compiled(absorb)
 
 
 def absorb_state(program: Program, backend: Backend, state: Array, other: Sequence[Array]) -> Array:

@@ -1,14 +1,15 @@
 """One scan over one batch, in blocks that bound the memory and stay in cache."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from xpmetrics._engines.base import Known, Output
 from xpmetrics._engines.portable.arithmetic import arithmetic
 from xpmetrics._engines.portable.reducers import Grouped, Whole
-from xpmetrics._inputs.backends import Array
+from xpmetrics._inputs.backends import Array, Backend
 from xpmetrics._inputs.batch import Batch
+from xpmetrics._inputs.frame import Frame
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.scan import Scan
 
@@ -19,12 +20,14 @@ FEW_SAMPLES = 2**12
 
 
 class Sweep:
-    def __init__(self, scan: Scan, batch: Batch, known: Known) -> None:
-        backend, program = batch.backend, scan.program
+    def __init__(self, scan: Scan, backend: Backend, frame: Frame, inputs: Sequence[Array]) -> None:
+        """`inputs` are the operands, the givens and the codes if any."""
+        program, following = scan.program, iter(inputs)
         self._program, self._backend, self._xp = program, backend, backend.xp
-        columns = {v: known[e] for v, e in zip(program.operands, scan.operands, strict=True)}
-        self._batch, self._shape = batch._replace(columns=columns), batch.frame.result_shape[::-1]
-        self._givens = {v: known[e].T for v, e in zip(program.givens, scan.givens, strict=True)}
+        columns = {name: next(following) for name in program.operands}
+        self._givens = {name: next(following).T for name in program.givens}
+        self._batch = Batch(backend, frame, columns, next(following, None))
+        self._shape = frame.result_shape[::-1]
         self._constants = dict(zip(program.constants, scan.constants, strict=True))
         arrays = [*columns.values(), *self._givens.values()]
         self._differentiable = backend.is_traced(*arrays) or backend.needs_gradient(*arrays)
