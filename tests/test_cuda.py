@@ -70,15 +70,16 @@ def test_every_geometry_gives_the_right_scores(shape, weighted, processors):
         np.testing.assert_allclose(score, expected, rtol=1e-10, atol=1e-10)
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.asarray], ids=["numpy", "torch"])
 @pytest.mark.parametrize("count", [1, 3, 700])
-def test_groups_and_running_states(count):
+def test_groups_and_running_states(count, convert):
     rng = np.random.default_rng(1)
     y, p, w = rng.random((3, 40_000, 2))
     codes = rng.integers(0, count, len(y))
     running = xm.Accumulator(FIVE, n_groups=count, multioutput="raw_values")
     with emulated_cuda():
         for part in np.array_split(np.arange(len(y)), 2):
-            running.update(y[part], p[part], sample_weight=w[part], groups=codes[part])
+            running.update(convert(y[part]), p[part], sample_weight=w[part], groups=codes[part])
         scores = running.compute()
     for group in {0, count // 2, count - 1}:
         rows = codes == group
