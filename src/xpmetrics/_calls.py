@@ -62,7 +62,8 @@ def prepare_call(request: Request, backend: Backend, arguments: Arguments) -> Ca
     if shortcut is None:
         return general
     launch, pick = shortcut
-    is_scalar, n_groups = ending.is_numpy_scalar and not ending.averages, frame.n_groups
+    is_final, is_scalar = request.spec.single and not ending.averages, ending.is_numpy_scalar
+    n_groups = frame.n_groups
 
     def direct(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
         """The same, but a batch is made only where the data proves faulty."""
@@ -73,7 +74,9 @@ def prepare_call(request: Request, backend: Backend, arguments: Arguments) -> Ca
             raise_if_faulty(
                 request, batch_of(request, backend, Arguments(y, p, weight, mask, codes))
             )
-        return scores[()] if is_scalar else ending(scores, engine, extras)
+        if is_final:
+            return scores[()] if is_scalar else scores
+        return ending(scores, engine, extras)
 
     return direct
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from xpmetrics._cache import remember
 from xpmetrics._calls import batch_of, check_frame
-from xpmetrics._compiling import DYNAMO, graph_builder
+from xpmetrics._compiling import DYNAMO, graph_builder, uncompiled
 from xpmetrics._compiling.handles import enrol
 from xpmetrics._ending import Ending
 from xpmetrics._engines import Engine, Output, choose_engine, execute
@@ -102,8 +102,9 @@ class Accumulator:
 
     def compute(self) -> Scores:
         """The scores of all batches since the last reset: NaN if there were none."""
-        if DYNAMO in modules and (graph := graph_builder()):
-            return graph.outside(self.compute)  # type: ignore[no-any-return]
+        return uncompiled(self._compute)
+
+    def _compute(self) -> Scores:
         with self._lock:
             if self._tally is None:
                 frame = Frame((1,), (0,), self._request.spec.n_groups)
@@ -115,9 +116,9 @@ class Accumulator:
 
     def reset(self) -> None:
         """Forget all batches. The state keeps its address, so a captured CUDA graph stays valid."""
-        if DYNAMO in modules and (graph := graph_builder()):
-            graph.outside(self.reset)
-            return
+        uncompiled(self._reset)
+
+    def _reset(self) -> None:
         with self._lock:
             if self._tally is not None:
                 self._tally.clear()

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from numpy import generic, ndarray  # the name `numpy` is taken here by the submodule
@@ -34,25 +35,32 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def backend_of(value: Any) -> Backend | None:
     """The backend of an array, or None for what must be converted first."""
-    if type(value) is ndarray:
-        return NUMPY
-    if type(value) is list:
-        return None
-    if is_instance(value, "torch", "Tensor"):
+    return _finder(type(value))(value)
+
+
+@functools.lru_cache(maxsize=256)
+def _finder(kind: type) -> Callable[[Any], Backend | None]:
+    if kind is ndarray:
+        return lambda _: NUMPY
+    if _is_subclass(kind, "torch", "Tensor"):
         from xpmetrics._inputs.backends import torch
 
-        return torch.on_device(value.device)
-    if is_instance(value, "cupy", "ndarray"):
+        return lambda tensor: torch.on_device(tensor.device)
+    if _is_subclass(kind, "cupy", "ndarray"):
         from xpmetrics._inputs.backends import cupy
 
-        return cupy.on_device(value.device.id)
-    if is_instance(value, "jax", "Array"):
+        return lambda array: cupy.on_device(array.device.id)
+    if _is_subclass(kind, "jax", "Array") or _is_subclass(kind, "jax.core", "Tracer"):
         from xpmetrics._inputs.backends import jax
 
-        return jax.current()
-    if hasattr(type(value), "__array_namespace__") and not isinstance(value, ndarray | generic):
-        return _standard(value.__array_namespace__(), value.device)
-    return None
+        return lambda _: jax.current()
+    if hasattr(kind, "__array_namespace__") and not issubclass(kind, ndarray | generic):
+        return lambda array: _standard(array.__array_namespace__(), array.device)
+    return lambda _: None
+
+
+def _is_subclass(kind: type, module: str, name: str) -> bool:
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
 @functools.cache

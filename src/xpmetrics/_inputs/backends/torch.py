@@ -66,7 +66,7 @@ class Torch(Backend):
     dense = staticmethod(torch.Tensor.contiguous)  # type: ignore[assignment]
 
     def is_traced(self, *arrays: Array) -> bool:
-        return (
+        return bool(
             torch.compiler.is_compiling()
             or _is_recording()
             or any(_has_no_memory(array) for array in arrays)
@@ -117,9 +117,9 @@ class _Lent:
         return torch._C._to_dlpack(self._tensor)
 
 
-def _is_recording() -> bool:
+def _is_recording() -> object:
     """A raw kernel launch would be invisible to whatever records or transforms torch calls."""
-    return bool(
+    return (
         _dispatch_modes()
         or _transform_level() is not None
         or _jit_trace()
