@@ -52,6 +52,8 @@ def _decoded(value: Any, name: str) -> Any:
         return (value.cast(float) if kind.endswith("Int128") else value).to_numpy()
     if is_instance(value, "pyarrow", "ChunkedArray") and hasattr(value.type, "index_type"):
         return value.cast(value.type.value_type)  # or a null would read as one of the values
+    if is_instance(value, "pandas", "DataFrame") and all(map(_is_plain, value.dtypes.values)):
+        return value.to_numpy()
     columns = _columns(value)
     if columns is None:
         return value
@@ -71,11 +73,14 @@ def _refuse_lazy(value: Any, name: str) -> None:
         )
 
 
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, numpy.dtype) and dtype.kind in "iuf"
+
+
 def _columns(value: Any) -> Any:
-    """The columns of a frame, unless they are plain numbers that need no copy."""
+    """The columns of a frame, or None for anything else."""
     if is_instance(value, "pandas", "DataFrame"):
-        plain = all(isinstance(d, numpy.dtype) and d.kind in "iuf" for d in value.dtypes.values)
-        return None if plain else [column for _, column in value.items()]
+        return [column for _, column in value.items()]
     if is_instance(value, "polars", "DataFrame"):
         return value.get_columns()
     if is_instance(value, "pyarrow", "Table") or is_instance(value, "pyarrow", "RecordBatch"):

@@ -35,7 +35,8 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def backend_of(value: Any) -> Backend | None:
     """The backend of an array, or None for what must be converted first."""
-    return _finder(type(value))(value)
+    kind: type = type(value)
+    return _finder(kind)(value)
 
 
 @functools.lru_cache(maxsize=256)
