@@ -3,7 +3,6 @@
 Stored states rely on these names: changing one needs a new format version and a migration.
 """
 
-import hashlib
 
 from xpmetrics._catalogue import definition_of
 from xpmetrics._plan.graph import Expr, interpret
@@ -19,6 +18,8 @@ def name_of(expression: Expr) -> str:
 
 
 def _spelled(current: Expr, args: list[str]) -> str:
+    import hashlib  # loading OpenSSL would add 5 ms to every import
+
     if current.op == "constant":
         return repr(current.detail)
     if current.op == "variable":

@@ -109,7 +109,8 @@ def lay_out(task: Task) -> Layout:
     # The split follows from the shape alone, so the bits do not depend on the thread count.
     most = min(units, MOST_SPLITS, max(PARTIAL_BYTES // (8 * partial_words), 2 * (all_panels == 1)))
     task_size = TASK_WORK // max(8, program.operations)
-    splits = max(1, min(most, elements // (all_panels * max(task_size, 32 * lanes))))
+    fewest = lanes * (32 if task.codes else 2 * RUN_LENGTH)  # or the partial states cost too much
+    splits = max(1, min(most, elements // (all_panels * max(task_size, fewest))))
     chunk = RUN_LENGTH
     if lanes > width and task.distance(columns) < task.distance(rows):
         # Rows a multiple of a page apart compete for the same 8 places in the cache.

@@ -5,8 +5,10 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
 
 T = TypeVar("T")
 
@@ -31,7 +33,9 @@ def _limit_in(variable: str) -> int | None:
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
+def _pool() -> "Executor":
+    from concurrent.futures import ThreadPoolExecutor  # takes 5 ms, and small inputs never need it
+
     return ThreadPoolExecutor(max_workers=256, thread_name_prefix="xpmetrics")
 
 
