@@ -16,4 +16,5 @@ nav:
   - migrating.md
   - accuracy.md
   - performance.md
+  - wide.md
   - architecture.md

@@ -14,7 +14,7 @@ try:
     from matplotlib.colors import LogNorm
     from matplotlib.patches import Wedge
 except ImportError as error:
-    raise ImportError("xpmetrics.plot needs matplotlib: pip install 'xpmetrics[plot]'") from error
+    raise ImportError("xpmetrics.plot needs matplotlib: pip install matplotlib") from error
 
 from xpmetrics._binning import Points, Span
 from xpmetrics._evaluate import evaluate

@@ -76,6 +76,6 @@ def _progress_bar(total: int) -> Iterator[Callable[[int], object]]:
     try:
         from tqdm.auto import tqdm
     except ImportError as error:
-        raise ImportError("progress=True needs tqdm: pip install 'xpmetrics[progress]'") from error
+        raise ImportError("progress=True needs tqdm: pip install tqdm") from error
     with tqdm(total=total, unit="resample") as bar:
         yield bar.update

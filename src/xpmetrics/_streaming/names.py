@@ -3,7 +3,6 @@
 Stored states rely on these names: changing one needs a new format version and a migration.
 """
 
-
 from xpmetrics._catalogue import definition_of
 from xpmetrics._plan.graph import Expr, interpret
 from xpmetrics._plan.namespace import Series

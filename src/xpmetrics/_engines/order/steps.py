@@ -74,29 +74,25 @@ def _group_by_group(
 ) -> list[Array]:
     """Large groups in host memory, each as an ungrouped column that sorts within the cache."""
     keys = Groups(NUMPY, codes, count).codes[0]
-    order, sizes = numpy.argsort(keys, stable=True), numpy.bincount(keys, minlength=count)
+    sizes = numpy.bincount(keys, minlength=count)[:count]
+    members = numpy.split(numpy.argsort(keys, stable=True), numpy.cumsum(sizes))
     outputs = len(values[steps[0].args[0]])
     results = [
         numpy.zeros((outputs, len(codes)) if s.per_sample else (count, outputs)) for s in steps
     ]
 
-    def run(groups: range) -> None:
+    def run(groups: Array) -> None:
         for group in groups:
             rows = members[group]
             own = {e: a[:, rows] if e.per_sample else a[group, None] for e, a in values.items()}
+            own_weights = None if weights is None else weights[:, rows]
             with NUMPY.quietly():
-                own_weights = None if weights is None else weights[:, rows]
-                found = (
-                    run_steps(NUMPY, steps, own, own_weights, None, (), on_host=True)
-                    if len(rows)
-                    else ()
-                )
-            for step, result, part in zip(steps, results, found, strict=False):
+                found = run_steps(NUMPY, steps, own, own_weights, None, (), on_host=True)
+            for step, result, part in zip(steps, results, found, strict=True):
                 result[(slice(None), rows) if step.per_sample else group] = part
 
-    members = numpy.split(order, numpy.cumsum(sizes[:count]))
-    threads = thread_limit()
-    run_together([functools.partial(run, range(first, count, threads)) for first in range(threads)])
+    shares = numpy.array_split(numpy.flatnonzero(sizes), thread_limit())
+    run_together([functools.partial(run, share) for share in shares])
     return results
 
 
