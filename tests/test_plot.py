@@ -168,4 +168,4 @@ def test_without_axes_each_call_makes_a_figure():
 def test_a_missing_matplotlib_names_the_extra():
     code = "import sys; sys.modules['matplotlib'] = None; import xpmetrics.plot"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    assert "xpmetrics[plot]" in run.stderr
+    assert "pip install matplotlib" in run.stderr
