@@ -302,3 +302,17 @@ def test_the_list_says_what_streams():
     assert lines["r2_score"] == ["r2,", "nse", "1", "higher", "yes"]
     assert lines["minkowski_distance"] == ["0", "lower", "depends"]
     assert "<td>r2_score</td>" in listing._repr_html_()
+
+
+def test_a_domain_may_depend_on_a_training_series():
+    @xm.metric(best=0.0, direction="lower", series=("y_train",), listed=False)
+    def scaled(xp, y_true, y_pred, *, y_train):
+        scale = xp.naive_score(xm.mean_absolute_error, y_train, 1)
+        xp.forbid(scale == 0, "y_train is flat")
+        return xp.mean(xp.abs(y_pred - y_true)) / scale
+
+    assert scaled([1, 2], [2, 5], y_train=[0, 4]) == 0.5
+    with pytest.raises(ValueError, match="y_train is flat"):
+        scaled([1, 2], [2, 5], y_train=[4, 4])
+    with pytest.raises(ValueError, match="y_train is flat"):
+        xm.Accumulator(scaled, y_train=[4, 4], nan_policy="raise").update([1, 2], [2, 5])

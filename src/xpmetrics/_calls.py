@@ -43,13 +43,12 @@ def prepare_call(request: Request, backend: Backend, arguments: Arguments) -> Ca
     def general(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
         batch = batch_of(request, backend, Arguments(y, p, weight, mask, codes))
         stray = None if codes is None else stray_codes(request, batch, may_raise=may_raise)
-        scores = execute(
-            plan, batch, engine, ending.output, naive_scores(request, backend, frame, extras)
-        )
+        givens = naive_scores(request, backend, frame, extras)
+        scores = execute(plan, batch, engine, ending.output, givens)
         if stray is not None:
             scores = backend.xp.where(stray, math.nan, scores)
         if inspects and has_nan(scores, backend):
-            raise_if_faulty(request, batch)
+            raise_if_faulty(request, batch, givens)
         return ending(scores, engine, extras)
 
     if (

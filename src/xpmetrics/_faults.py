@@ -9,6 +9,7 @@ import math
 import numpy
 
 from xpmetrics._engines import Output, choose_engine, execute
+from xpmetrics._engines.base import Known
 from xpmetrics._inputs.backends import Array, Backend
 from xpmetrics._inputs.batch import GROUPS, Batch
 from xpmetrics._inputs.frame import Frame
@@ -27,10 +28,12 @@ def has_nan(scores: Array, backend: Backend) -> bool:
     return math.isnan(backend.detach(scores))
 
 
-def raise_if_faulty(request: Request, batch: Batch, *, needs_weight: bool = True) -> None:
+def raise_if_faulty(
+    request: Request, batch: Batch, givens: Known | None = None, *, needs_weight: bool = True
+) -> None:
     raise_if_bad_samples(request, batch, needs_weight=needs_weight)
     for fault, reason in request.forbidden:
-        if _anywhere(fault, batch, request.sampling(batch.columns)):
+        if _anywhere(fault, batch, request.sampling(batch.columns), givens):
             raise ValueError(reason)
 
 
@@ -81,16 +84,20 @@ def stray_codes(request: Request, batch: Batch, *, may_raise: bool) -> Array | N
     return stray
 
 
-def _anywhere(condition: Expr, batch: Batch, sampling: Sampling) -> bool:
-    return bool(batch.backend.xp.any(_evaluate(condition, batch, sampling) > 0))
+def _anywhere(
+    condition: Expr, batch: Batch, sampling: Sampling, givens: Known | None = None
+) -> bool:
+    return bool(batch.backend.xp.any(_evaluate(condition, batch, sampling, givens) > 0))
 
 
-def _evaluate(condition: Expr, batch: Batch, sampling: Sampling) -> Array:
+def _evaluate(
+    condition: Expr, batch: Batch, sampling: Sampling, givens: Known | None = None
+) -> Array:
     backend = batch.backend
     batch = batch._replace(columns={c: backend.detach(a) for c, a in batch.columns.items()})
     engine = choose_engine(backend, batch.columns.values())
     output = Output((1, *batch.frame.result_shape), backend.float)
-    return execute(_plan(condition, sampling), batch, engine, output)
+    return execute(_plan(condition, sampling), batch, engine, output, givens)
 
 
 @functools.lru_cache(maxsize=256)

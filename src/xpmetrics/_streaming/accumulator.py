@@ -306,7 +306,7 @@ def _raise_if_faulty(request: Request, batch: Batch, engine: Engine, givens: Kno
         stray_codes(request, batch, may_raise=True)
     output = Output((len(request.outputs), *batch.frame.result_shape), backend.float)
     if has_nan(execute(request.plan(batch.columns), batch, engine, output, givens), backend):
-        raise_if_faulty(request, batch, needs_weight=False)
+        raise_if_faulty(request, batch, givens, needs_weight=False)
 
 
 def _are_used_in_place(given: Arguments, gathered: Arguments, backend: Backend) -> bool:
