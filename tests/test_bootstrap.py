@@ -330,7 +330,7 @@ def test_progress(capsys, monkeypatch):
     run(progress=True)
     assert "123/123" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
-    with pytest.raises(ImportError, match=r"xpmetrics\[progress\]"):
+    with pytest.raises(ImportError, match="pip install tqdm"):
         run(progress=True)
 
 

@@ -21,7 +21,7 @@ Access = Literal["dense", "same", "scattered"]  # how the lanes of a vector lie 
 LONG_AXIS = 224  # a shorter row of samples is not worth merging lanes for
 PANEL = 1024  # columns
 TASK_WORK = 2**19  # operations that a thread takes at a time
-MOST_SPLITS = 128
+FEW_TASKS, MOST_SPLITS = 8, 128
 PARTIAL_BYTES = 2**22
 PREFETCH_ELEMENTS = 512
 
@@ -109,8 +109,12 @@ def lay_out(task: Task) -> Layout:
     # The split follows from the shape alone, so the bits do not depend on the thread count.
     most = min(units, MOST_SPLITS, max(PARTIAL_BYTES // (8 * partial_words), 2 * (all_panels == 1)))
     task_size = TASK_WORK // max(8, program.operations)
-    fewest = lanes * (32 if task.codes else 2 * RUN_LENGTH)  # or the partial states cost too much
-    splits = max(1, min(most, elements // (all_panels * max(task_size, fewest))))
+    if not task.codes:  # beyond a few tasks, short ones only add partial states to merge
+        most = min(
+            most,
+            max(-(-FEW_TASKS // all_panels), elements // (all_panels * lanes * 2 * RUN_LENGTH)),
+        )
+    splits = max(1, min(most, elements // (all_panels * max(task_size, 32 * lanes))))
     chunk = RUN_LENGTH
     if lanes > width and task.distance(columns) < task.distance(rows):
         # Rows a multiple of a page apart compete for the same 8 places in the cache.
