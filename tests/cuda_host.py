@@ -1,6 +1,5 @@
 """The CUDA engine on NumPy arrays: its real source, geometry and packing, built for the host."""
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -9,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from xpmetrics._engines import FusedEngine
-from xpmetrics._engines.choice import FORCED
+from xpmetrics._engines.choice import forcing
 from xpmetrics._engines.cuda.geometry import BLOCK
 from xpmetrics._engines.cuda.launch import prepare
 from xpmetrics._engines.disk_cache import cached
@@ -74,11 +73,6 @@ def _engine(processors):
     return FusedEngine("cuda", functools.partial(prepare, HostRuntime(processors)))
 
 
-@contextlib.contextmanager
 def emulated_cuda(processors=2):
     """Few processors bring every geometry within reach of small inputs."""
-    token = FORCED.set(_engine(processors))
-    try:
-        yield
-    finally:
-        FORCED.reset(token)
+    return forcing(_engine(processors))

@@ -9,7 +9,7 @@ import pytest
 
 import xpmetrics as xm
 from xpmetrics._engines import FusedEngine
-from xpmetrics._engines.choice import FORCED
+from xpmetrics._engines.choice import forcing
 from xpmetrics._engines.cpu import launch, layout
 
 METRICS = ["evs", "msle", "max_error", "rae", "medae"]
@@ -25,11 +25,8 @@ def test_other_vector_widths_agree_with_the_portable_engine(monkeypatch, registe
     for shape in SHAPES:
         y, p, w = rng.random((3, *shape))
         options = {"axis": 0, "sample_weight": w[:, 0] if weighted else None}
-        token = FORCED.set(engine)
-        try:
+        with forcing(engine):
             found = xm.evaluate(y, p, METRICS, **options)
-        finally:
-            FORCED.reset(token)
         with xm.use_engine("portable"):
             expected = xm.evaluate(y, p, METRICS, **options)
         np.testing.assert_allclose([*found.values()], [*expected.values()], rtol=1e-10, atol=1e-10)

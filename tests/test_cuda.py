@@ -41,11 +41,8 @@ def five_in_numpy(y, p, w, axis):
 
 
 def run_with(runtime, call):
-    token = choice.FORCED.set(FusedEngine("cuda", functools.partial(prepare, runtime)))
-    try:
+    with choice.forcing(FusedEngine("cuda", functools.partial(prepare, runtime))):
         return call()
-    finally:
-        choice.FORCED.reset(token)
 
 
 @pytest.mark.parametrize("processors", [1, H100_PROCESSORS])

@@ -82,19 +82,13 @@ class Points:
         return numpy.sum(shares, axis=0)[:-1].reshape(bins, bins)
 
     def _count(self, plan: Plan, cells: int, axis: int, blocks: Sequence[slice]) -> Array:
-        backend, whole = self._batch.backend, self._batch.frame.shape
-        xp, totals = backend.xp, numpy.zeros(cells)
+        backend = self._batch.backend
+        xp, totals, output = backend.xp, numpy.zeros(cells), Output((0,), backend.float)
         with backend.quietly():
             integer = xp.arange(0, device=backend.device).dtype
             for rows in blocks:
-                index = (*[slice(None)] * axis, rows, ...)
-                columns = {
-                    name: column[index] if column.shape[axis] > 1 else column
-                    for name, column in self._batch.columns.items()
-                }
-                shape = (*whole[:axis], rows.stop - rows.start, *whole[axis + 1 :])
-                block, output = Batch(backend, _pooled(shape), columns), Output((0,), backend.float)
-                stores = run_stages(plan, block, self._engine, output, columns)[1]
+                block = self._batch.sliced(axis, rows.start, rows.stop)
+                stores = run_stages(plan, block, self._engine, output, block.columns)[1]
                 cell, *weights = (store[0, :] for store in stores)
                 found = bin_totals(backend, xp.astype(cell, integer), cells, *weights)
                 totals += backend.to_numpy(found)

@@ -54,8 +54,7 @@ class Pass:
         scan = self._scan(masked=MASK in batch.columns)
         program = scan.program
         with backend.quietly():
-            blank = (*program.identity, *[0.0] * len(program.carries))
-            state = xp.stack([xp.full(frame.result_shape, value) for value in blank])
+            state = xp.stack([xp.full(frame.result_shape, value) for value in program.blank])
             if 0 not in frame.shape:
                 known = batch.columns | self._givens(scan, backend, arrays[len(self.names) :])
                 output = Output((len(scan.scores), *frame.result_shape), backend.float)

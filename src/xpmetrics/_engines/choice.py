@@ -35,7 +35,13 @@ def use_engine(name: Literal["auto", "portable"]) -> Iterator[None]:
     ...     xm.engine_for([1.0, 2.0], [1.0, 3.0])
     'portable'
     """
-    token = FORCED.set(_named(name))
+    with forcing(_named(name)):
+        yield
+
+
+@contextlib.contextmanager
+def forcing(engine: Engine | None) -> Iterator[None]:
+    token = FORCED.set(engine)
     try:
         yield
     finally:

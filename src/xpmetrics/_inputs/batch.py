@@ -34,6 +34,16 @@ class Batch(NamedTuple):
         ordered = xp.permute_dims(column, frame.output_axes + frame.axes)
         return xp.reshape(ordered, (frame.outputs, frame.samples))
 
+    def sliced(self, axis: int, start: int, stop: int) -> "Batch":
+        """The part from `start` to `stop` along an axis of the frame, as views."""
+        frame, codes = self.frame, self.codes
+        index = (*[slice(None)] * axis, slice(start, stop), ...)
+        columns = {name: a if a.shape[axis] == 1 else a[index] for name, a in self.columns.items()}
+        shape = (*frame.shape[:axis], stop - start, *frame.shape[axis + 1 :])
+        if codes is not None and axis in frame.axes:
+            codes = codes[start:stop]
+        return Batch(self.backend, frame._replace(shape=shape), columns, codes)
+
     def from_rows(self, rows: Array) -> Array:
         xp, frame = self.backend.xp, self.frame
         if len(frame.shape) == 1 and frame.axes:

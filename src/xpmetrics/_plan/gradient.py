@@ -19,6 +19,7 @@ from xpmetrics._plan.graph import (
     walk,
     where,
 )
+from xpmetrics._plan.namespace import Namespace
 from xpmetrics._plan.plan import SAMPLE_WEIGHT, Plan, make_plan
 
 
@@ -40,10 +41,6 @@ def _choice_slopes(a: Expr, b: Expr, first_wins: Expr) -> Sequence[Operand]:
     return share, 1 - share
 
 
-def _sign(x: Expr) -> Expr:
-    return where(x > 0, 1, where(x < 0, -1, x * 0))
-
-
 # From a result and its arguments to its slope in each argument.
 _SLOPES: dict[str, Callable[..., Sequence[Operand]]] = {
     "add": lambda r, a, b: (1, 1),
@@ -52,7 +49,7 @@ _SLOPES: dict[str, Callable[..., Sequence[Operand]]] = {
     "negative": lambda r, x: (-1,),
     "multiply": lambda r, a, b: (b, a),
     "divide": lambda r, a, b: (1 / b, -r / b),
-    "abs": lambda r, x: (_sign(x),),
+    "abs": lambda r, x: (Namespace().sign(x),),
     "sqrt": lambda r, x: (_over(0.5, r),),
     "pow": _power_slopes,
     "exp": lambda r, x: (r,),

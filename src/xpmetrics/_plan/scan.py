@@ -43,6 +43,7 @@ class Program:
         self._b = dict(zip(statistics, self.b, strict=True))
         self._additive = [s for s in statistics if s.op in rules.ADDITIVE]
         self.carries = _variables("carry", len(self._additive))
+        self.blank = (*self.identity, *[0.0] * len(self.carries))  # a running state of no samples
 
     @cached_property
     def watches_weights(self) -> bool:

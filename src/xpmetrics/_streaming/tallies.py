@@ -211,7 +211,7 @@ class Moments(Tally):
     def _make_blank(self) -> Array:
         """Filled on the device, since a transfer could wait for it."""
         backend, xp = self.backend, self.backend.xp
-        values = (*self._program.identity, *[0.0] * len(self._additive))
+        values = self._program.blank
         cells = {
             v: xp.full((1, 1), v, dtype=backend.float, device=backend.device) for v in set(values)
         }

@@ -162,14 +162,9 @@ def _parts(batch: Batch, givens: Known, axis: int, step: int) -> Iterator[tuple[
     length = frame.shape[axis]
     for start in range(0, length, step):
         stop = min(start + step, length)
-        index = (*[slice(None)] * axis, slice(start, stop), ...)
-        columns = {name: a if a.shape[axis] == 1 else a[index] for name, a in batch.columns.items()}
-        shape = (*frame.shape[:axis], stop - start, *frame.shape[axis + 1 :])
-        part = batch._replace(frame=frame._replace(shape=shape), columns=columns)
-        if axis not in frame.axes:
-            each = frame.outputs // length
-            yield part, {name: a[start * each : stop * each, :] for name, a in givens.items()}
-        elif batch.codes is None:
+        part = batch.sliced(axis, start, stop)
+        if axis in frame.axes:
             yield part, givens
         else:
-            yield part._replace(codes=batch.codes[start:stop]), givens
+            each = frame.outputs // length
+            yield part, {name: a[start * each : stop * each, :] for name, a in givens.items()}
