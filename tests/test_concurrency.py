@@ -75,15 +75,13 @@ def test_a_forced_engine_belongs_to_its_thread():
 )
 def test_any_number_of_threads_gives_the_same_bits(monkeypatch, shape, options):
     y_true, y_pred = np.random.default_rng(0).normal(size=(2, *shape))
-    teams, run_together = [], launch.run_together
-    monkeypatch.setattr(
-        launch, "run_together", lambda jobs: teams.append(len(jobs)) or run_together(jobs)
-    )
+    teams, enlist = [], launch.enlist
+    monkeypatch.setattr(launch, "enlist", lambda job, n: teams.append(n + 1) or enlist(job, n))
     results = []
     for threads in (1, 2, 3):
         monkeypatch.setenv("XPMETRICS_NUM_THREADS", str(threads))
         results.append(xm.evaluate(y_true, y_pred, METRICS, **options).to_python())
-    assert teams == [2, 3]
+    assert teams == [1, 2, 3]
     assert results[0] == results[1] == results[2]
 
 

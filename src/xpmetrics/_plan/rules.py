@@ -76,7 +76,7 @@ def add(run: State, brought: State) -> State:
     for statistic, value in brought.items():
         if statistic.op == "max":
             added[statistic] = apply("maximum", value, run[statistic])
-        elif value.op == "multiply":
+        elif value.op == "multiply" and all(factor.per_sample for factor in value.args):
             added[statistic] = apply("fma", *value.args, run[statistic])
         else:
             added[statistic] = run[statistic] + value

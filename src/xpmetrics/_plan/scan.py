@@ -46,9 +46,13 @@ class Program:
         self.blank = (*self.identity, *[0.0] * len(self.carries))  # a running state of no samples
 
     @cached_property
+    def has_pivots(self) -> bool:
+        return any(statistic.op == "pivot" for statistic in self.statistics)
+
+    @cached_property
     def watches_weights(self) -> bool:
         """Whether a heavy sample must end a run, since its pivots would lie too far away."""
-        return self.weight.op != "constant" and any(s.op == "pivot" for s in self.statistics)
+        return self.weight.op != "constant" and self.has_pivots
 
     @cached_property
     def operations(self) -> int:

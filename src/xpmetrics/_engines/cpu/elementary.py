@@ -6,12 +6,22 @@ The C library's versions take one value at a time. These are right to a few part
 import math
 from collections.abc import Sequence
 
-from xpmetrics._plan.graph import Expr, Operand, apply, node, variable, where
+from xpmetrics._plan.graph import Expr, Operand, apply, interpret, node, variable, where
 
 X, Y = variable("x", per_sample=True), variable("y", per_sample=True)
 
 _LN2_HIGH = 0.693147180369123816490  # 32 bits, so that its product with an exponent is exact
 _LN2_LOW = 1.90821492927058770002e-10
+# Chebyshev fits in s*s, over the ranges used here, of 2 atanh(s) / s and of atan(s) / s.
+_ATANH = (
+    2, 0.6666666666666208, 0.40000000011206505, 0.2857142413832416, 0.22222862280108716,
+    0.18140193802865992, 0.16621817152858928,
+)  # fmt: skip
+_ATAN = (
+    1, -0.3333333333333325, 0.19999999999898407, -0.1428571426609662, 0.11111109636534361,
+    -0.09090852557176049, 0.0769105515839315, -0.06649613695291669, 0.05736332165907643,
+    -0.04483334622272886, 0.02275052699336167,
+)  # fmt: skip
 
 
 def _polynomial(x: Expr, coefficients: Sequence[Operand]) -> Expr:
@@ -31,10 +41,8 @@ def _bits(op: str, x: Expr) -> Expr:
 def _logarithm(x: Expr, exponent: Expr, fraction: Expr) -> Expr:
     """log(x), given x = 2**exponent * (1 + fraction), from the series of atanh."""
     s = fraction / (fraction + 2)
-    series = _polynomial(s * s, [2 / (2 * k + 1) for k in range(9)])
-    finite = apply("fma", s, series, exponent * math.log(2))
-    edge = where(x == 0, -math.inf, where(x < 0, math.nan, x))
-    return where((x > 0) & (x < math.inf), finite, edge)
+    finite = apply("fma", s, _polynomial(s * s, _ATANH), exponent * math.log(2))
+    return where(x > 0, where(x < math.inf, finite, x), where(x == 0, -math.inf, math.nan))
 
 
 def _log(x: Expr) -> Expr:
@@ -83,7 +91,7 @@ def _atan2(y: Expr, x: Expr) -> Expr:
     scale = where(turned & (high > 1), 0.5, 1)  # so that the sum cannot overflow
     low, high = low * scale, high * scale
     t = where(low == high, 0, where(turned, low - high, low) / where(turned, low + high, high))
-    series = _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(17)])
+    series = _polynomial(t * t, _ATAN)
     angle = apply("fma", t, series, where(turned | (low == math.inf), math.pi / 4, 0))
     angle = where(steep, math.pi / 2 - angle, angle)
     return apply("copysign", where(apply("copysign", 1, x) < 0, math.pi - angle, angle), y)
@@ -99,3 +107,18 @@ EXPANSIONS = {
     "pow": _pow(X, Y),
     "atan2": _atan2(X, Y),
 }
+
+
+def expanded(roots: Sequence[Expr]) -> list[Expr]:
+    """`roots` with these functions written out."""
+
+    def written_out(original: Expr, args: list[Expr]) -> Expr:
+        if original.op in EXPANSIONS:
+            known = dict(zip((X, Y), args, strict=False))
+            return interpret([EXPANSIONS[original.op]], known, written_out)[0]
+        if not args:
+            return original
+        per_sample = any(arg.per_sample for arg in args)
+        return node(original.op, tuple(args), None, per_sample, original.boolean)
+
+    return interpret(roots, {}, written_out)

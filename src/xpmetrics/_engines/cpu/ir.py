@@ -117,6 +117,9 @@ class Function:
         self._slots.append(f"{name} = alloca {type}")
         return Value(self, "ptr", name)
 
+    def buffer(self, words: int) -> Value:
+        return self.allocate(f"[{words} x i64], align 64")
+
     def variable(self, initial: Index) -> Variable:
         return Variable(self.value(initial))
 

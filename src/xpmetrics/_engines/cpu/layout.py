@@ -3,21 +3,24 @@
 The kernel walks down *rows* of samples, in a *panel* of neighbouring *columns* at a time. Where
 there are too few columns to fill the vectors, `fold` rows count as one wider row, and their lanes
 are merged at the end. Other result axes multiply the panels; other sample axes are *segments*.
+With groups there is one column, and the lanes of the states are the groups.
 """
 
 import math
 import struct
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from xpmetrics._engines.cpu.jit import REGISTER_WIDTH, REGISTERS
+from xpmetrics._engines.cpu.strips import STRIP, has_long_chains
 from xpmetrics._engines.fused import Axis, Task
 from xpmetrics._inputs.backends.base import ELEMENT_SIZES
 from xpmetrics._plan.rules import RUN_LENGTH
 from xpmetrics._plan.scan import Program
 
 T = TypeVar("T")
-Access = Literal["dense", "same", "scattered"]  # how the lanes of a vector lie in memory
 
+# The lanes of a vector lie this many elements apart, from 0 up, or else where a table says.
+WIDEST_SPACING, SCATTERED = 4, -1
 LONG_AXIS = 224  # a shorter row of samples is not worth merging lanes for
 PANEL = 1024  # columns
 TASK_WORK = 2**19  # operations that a thread takes at a time
@@ -31,10 +34,10 @@ class Variant(NamedTuple):
 
     program: Program
     width: int
-    dtypes: tuple[str, ...]
-    accesses: tuple[Access, ...]
+    dtypes: tuple[str, ...]  # of the operands, the stores and the codes if any
+    spacings: tuple[int, ...]
     score_dtype: str
-    code_dtype: str | None
+    grouped: bool
     absorbs: bool
     header_offset: int
 
@@ -46,7 +49,8 @@ class Job(NamedTuple, Generic[T]):
     columns: T
     fold: T
     panels: T  # across the columns
-    column_result_stride: T  # 0 where the columns are samples too
+    groups: T
+    result_stride: T  # from one lane's result to the next: 0 where the columns are samples too
     results: T
     runs: T  # in a segment, the ragged last step counted as one more
     units: T  # runs in all segments
@@ -56,12 +60,13 @@ class Job(NamedTuple, Generic[T]):
     lanes_ahead: T
     lanes_per_turn: T  # how far it moves while a vector takes a chunk
     lanes_per_row: T  # where it wraps to the next step
+    tasks: T
     claim: T  # tasks that a thread takes at a time
     pitch: T  # lanes allotted to each statistic
     outer_axes: T
     segment_axes: T
-    code_stride: T
     lane_table: T  # the word at which the scattered arrays' lane offsets start
+    lane_table_pitch: T
 
 
 class Tables(NamedTuple):
@@ -81,22 +86,22 @@ class Tables(NamedTuple):
 class Layout(NamedTuple):
     variant: Variant
     job: bytes
-    panels: int  # in all
-    splits: int
-    partial_words: int
+    tasks: int
+    partial_words: int  # 0 if no panel is split
     elements: int
 
 
 def lay_out(task: Task) -> Layout:
     program, frame = task.scan.program, task.frame
     rows, columns, outer, segments = _assign_axes(task)
-    width = 1 if task.codes else _width(program)
-    fold = 1 if task.codes else _fold(rows.size, columns.size, width)
-    panels = 1 if task.codes else -(-columns.size // PANEL)
+    dtypes = (*task.dtypes, task.codes.dtype) if task.codes else task.dtypes
+    width = _width(program)
+    fold = _fold(rows.size, columns.size, width)
+    panels = -(-columns.size // PANEL)
     lanes = -(-columns.size // panels) * fold
-    accesses = tuple(
-        _access(ELEMENT_SIZES[dtype], row * (fold > 1), column, columns.size, fold, width)
-        for dtype, row, column in zip(task.dtypes, rows.strides, columns.strides, strict=True)
+    spacings = tuple(
+        _spacing(ELEMENT_SIZES[dtype], row, column, columns.size, fold, width)
+        for dtype, row, column in zip(dtypes, rows.strides, columns.strides, strict=True)
     )
 
     steps, ragged = divmod(rows.size, fold)
@@ -104,7 +109,7 @@ def lay_out(task: Task) -> Layout:
     units = runs * math.prod(axis.size for axis in segments)
     all_panels = panels * math.prod(axis.size for axis in outer)
     elements = math.prod(frame.shape) if units else 0
-    pitch = -(-lanes // 8) * 8 + width + 8 * (lanes >= 256)  # not a power of two: sets would clash
+    pitch = _pitch(frame.result_shape[0] + 1 if task.codes else lanes, width)
     partial_words = all_panels * len(program.statistics) * pitch
     # The split follows from the shape alone, so the bits do not depend on the thread count.
     most = min(units, MOST_SPLITS, max(PARTIAL_BYTES // (8 * partial_words), 2 * (all_panels == 1)))
@@ -114,67 +119,72 @@ def lay_out(task: Task) -> Layout:
             most,
             max(-(-FEW_TASKS // all_panels), elements // (all_panels * lanes * 2 * RUN_LENGTH)),
         )
-    splits = max(1, min(most, elements // (all_panels * max(task_size, 32 * lanes))))
+    splits = max(1, min(most, elements // (all_panels * max(task_size, 16 * pitch))))
     chunk = RUN_LENGTH
-    if lanes > width and task.distance(columns) < task.distance(rows):
+    is_along_rows = lanes <= width or task.distance(columns) >= task.distance(rows)
+    if not is_along_rows:
         # Rows a multiple of a page apart compete for the same 8 places in the cache.
         chunk = max(4 if task.distance(rows) % 2048 == 0 else 12, 1024 // lanes)
-    is_one_stream = chunk == RUN_LENGTH or chunk * width > lanes
+    if task.codes or has_long_chains(program):
+        chunk = min(chunk, STRIP // width)
+    is_one_stream = is_along_rows or chunk * width > lanes
 
     words = [*rows.strides, *columns.strides]
     for axis in outer[::-1] + segments[::-1]:
         words += [axis.size, axis.result_stride, *axis.strides]
     lane_table = len(Job._fields) + len(program.constants) + len(words)
-    for access, row, column in zip(accesses, rows.strides, columns.strides, strict=True):
-        if access == "scattered":
+    for spacing, row, column in zip(spacings, rows.strides, columns.strides, strict=True):
+        if spacing == SCATTERED:
             offsets = [f * row + c * column for f in range(fold) for c in range(lanes // fold)]
             # Spare lanes repeat the real ones, as their givens do, so they store the same values.
-            words += [offsets[lane % lanes] for lane in range(pitch)]
+            words += [offsets[lane % lanes] for lane in range(_pitch(lanes, width))]
     job = Job(
         rows=rows.size,
         columns=columns.size,
         fold=fold,
         panels=panels,
-        column_result_stride=columns.result_stride,
+        groups=frame.result_shape[0],
+        result_stride=frame.outputs if task.codes else columns.result_stride,
         results=math.prod(frame.result_shape),
         runs=runs,
         units=units,
         splits=splits,
         chunk=chunk,
         steps_ahead=0 if is_one_stream else chunk,
-        lanes_ahead=max(PREFETCH_ELEMENTS, chunk * lanes * (chunk < RUN_LENGTH)) * is_one_stream,
+        lanes_ahead=max(PREFETCH_ELEMENTS, 0 if is_along_rows else chunk * lanes) * is_one_stream,
         lanes_per_turn=width * min(chunk, steps),
         lanes_per_row=2**62 if is_one_stream else lanes,
+        tasks=all_panels * splits,
         claim=max(1, task_size * all_panels * splits // max(1, elements)),
         pitch=pitch,
         outer_axes=len(outer),
         segment_axes=len(segments),
-        code_stride=task.codes.strides[0] if task.codes else 0,
         lane_table=lane_table,
+        lane_table_pitch=_pitch(lanes, width),
     )
     constants = task.scan.constants
     packed = struct.pack(f"{len(job)}q{len(constants)}d{len(words)}q", *job, *constants, *words)
-    code_dtype = task.codes.dtype if task.codes else None
     variant = Variant(
         program,
         width,
-        task.dtypes,
-        accesses,
+        dtypes,
+        spacings,
         task.score_dtype,
-        code_dtype,
+        bool(task.codes),
         task.absorbs,
         task.backend.header_offset,
     )
-    return Layout(variant, packed, all_panels, splits, partial_words * splits, elements)
+    return Layout(variant, packed, job.tasks, partial_words * splits * (splits > 1), elements)
 
 
 def _assign_axes(task: Task) -> tuple[Axis, Axis, list[Axis], list[Axis]]:
     """Return the rows, the columns, the outer axes and the segment axes."""
     nothing = Axis(1, (0,) * len(task.dtypes), 0)
     samples, results = list(task.sample_axes) or [nothing], list(task.result_axes)
-    if task.codes:  # a lane for each group
-        groups = nothing._replace(size=task.frame.result_shape[0], result_stride=task.frame.outputs)
-        return samples[0], groups, results, []
+    if task.codes:
+        rows = samples[0]._replace(strides=(*samples[0].strides, *task.codes.strides))
+        column, *outer = (a._replace(strides=(*a.strides, 0)) for a in (nothing, *results))
+        return rows, column, outer, []
     if len(samples) == 1 and not results:
         return samples[0], nothing, [], []
     distance = task.distance
@@ -202,8 +212,14 @@ def _fold(rows: int, columns: int, width: int) -> int:
     return min(whole_vectors, rows)
 
 
-def _access(itemsize: int, row: int, column: int, columns: int, fold: int, width: int) -> Access:
-    if not row and not column:
-        return "same"
-    dense = (columns == 1 or column == itemsize) and (fold == 1 or row == columns * itemsize)
-    return "dense" if dense and columns * fold >= width else "scattered"
+def _pitch(lanes: int, width: int) -> int:
+    return -(-lanes // 8) * 8 + width + 8 * (lanes >= 256)  # not a power of two: sets would clash
+
+
+def _spacing(itemsize: int, row: int, column: int, columns: int, fold: int, width: int) -> int:
+    step = column if columns > 1 else row * (fold > 1)
+    if fold > 1 and row != columns * step:
+        return SCATTERED
+    spacing, rest = divmod(step, itemsize)
+    is_even = not rest and 0 <= spacing <= WIDEST_SPACING
+    return spacing if is_even and (columns * fold >= width or not spacing) else SCATTERED

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import os
+import queue
 import sys
+import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-if TYPE_CHECKING:
-    from concurrent.futures import Executor, Future
-
+Offer = list[Callable[[], object]]  # one job, or none once it has been withdrawn
 T = TypeVar("T")
 
 
@@ -33,25 +33,58 @@ def _limit_in(variable: str) -> int | None:
 
 
 @functools.cache
-def _pool() -> "Executor":
-    from concurrent.futures import ThreadPoolExecutor  # takes 5 ms, and small inputs never need it
-
-    return ThreadPoolExecutor(max_workers=256, thread_name_prefix="xpmetrics")
+def _pool() -> tuple["queue.SimpleQueue[Offer]", list[threading.Thread]]:
+    """The waiting offers and the workers. An executor's futures would cost 25 µs a call."""
+    return queue.SimpleQueue(), []
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # threads do not survive a fork
 
 
+def _serve(offers: "queue.SimpleQueue[Offer]") -> None:
+    while True:
+        [job() for job in offers.get()[:]]  # in a scope of its own, which lets go of the job
+
+
+def enlist(job: Callable[[], object], count: int) -> Offer:
+    """Ask `count` workers to run `job` when they are free. Clear the result to withdraw it."""
+    (offers, workers), offer = _pool(), [job]
+    if len(workers) < count:
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting, or has no thread left
+            for _ in range(count - len(workers)):
+                worker = threading.Thread(None, _serve, "xpmetrics", [offers], daemon=True)
+                worker.start()
+                workers.append(worker)
+    for _ in workers[:count]:
+        offers.put(offer)
+    return offer
+
+
 def run_together(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    """Run the first job here and the others on workers. One that no worker began runs here too."""
+    """Share the jobs between this thread and the workers that are free."""
     if len(jobs) == 1:
         return [jobs[0]()]
-    futures: dict[int, Future[T]] = {}
-    with contextlib.suppress(RuntimeError):  # the interpreter is exiting, or has no thread to give
-        for index in range(1, min(len(jobs), thread_limit())):
-            futures[index] = _pool().submit(jobs[index])
-    return [
-        job() if index not in futures or futures[index].cancel() else futures[index].result()
-        for index, job in enumerate(jobs)
-    ]
+    waiting = list(enumerate(jobs))[::-1]
+    finished: queue.SimpleQueue[tuple[int, T | BaseException]] = queue.SimpleQueue()
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                index, job = waiting.pop()
+                try:
+                    finished.put((index, job()))
+                except BaseException as error:
+                    finished.put((-1, error))
+                    waiting.clear()
+
+    offer = enlist(work, min(len(jobs), thread_limit()) - 1)
+    work()
+    offer.clear()
+    results: dict[int, T] = {}
+    while len(results) < len(jobs):
+        index, result = finished.get()
+        if isinstance(result, BaseException):
+            raise result
+        results[index] = result
+    return [results[index] for index in range(len(jobs))]
