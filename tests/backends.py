@@ -18,6 +18,7 @@ CPU_BACKENDS = [
     "torch",
     "torch-portable",
     "jax",
+    "jax-portable",
 ]
 GPU_BACKENDS = ["torch-cuda", "cupy"]
 # The generated CUDA source, built for the host. Each kernel takes a C++ compiler half a second.
@@ -75,10 +76,11 @@ def load(name):
         device = strict.Device("device1" if name == "strict" else "no_float64")
         convert = lambda values: strict.asarray(values, device=device)  # noqa: E731
         return Backend(name, "portable", convert, has_float64=name == "strict", on_host=False)
-    if name == "jax":
-        return Backend(
-            name, "portable", importlib.import_module("jax.numpy").asarray, has_float64=False
-        )
+    if library == "jax":
+        convert = importlib.import_module("jax.numpy").asarray
+        if name == "jax":
+            return Backend(name, "cpu", convert, has_float64=False)
+        return Backend(name, "portable", convert, _portable, has_float64=False)
     if name == "cupy":
         cupy = importlib.import_module("cupy")
         cupy.zeros(1)

@@ -272,7 +272,7 @@ def check(backend, formula, seeds, *, budgets, dtypes=DTYPES):
 
 def seeds(backend, share):
     """Each backend has seeds of its own, and fewer where a case takes long to compile."""
-    effort = {"numpy": 2, "jax": 0.04, "cuda-emulated": 0.12}.get(backend.name, 0.4)
+    effort = {"numpy": 2, "jax-portable": 0.04, "cuda-emulated": 0.12}.get(backend.name, 0.4)
     first = sum(backend.name.encode()) * 10**6
     cases = 5 * math.sqrt(settings().max_examples)  # one costs as much as many plain examples
     return range(first, first + math.ceil(cases * effort * share))

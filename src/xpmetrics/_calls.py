@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from xpmetrics._ending import Ending
@@ -10,12 +10,13 @@ from xpmetrics._engines import Engine, FusedEngine, Output, choose_engine, execu
 from xpmetrics._engines.execute import with_gradient
 from xpmetrics._engines.fused import Launch
 from xpmetrics._engines.runner import Picker, make_runner, picker
-from xpmetrics._faults import are_in_range, has_nan, raise_if_faulty, stray_codes
+from xpmetrics._faults import has_nan, raise_if_faulty, stray_codes
 from xpmetrics._inputs.arguments import Arguments
-from xpmetrics._inputs.backends import Array, Backend
-from xpmetrics._inputs.batch import GROUPS, Batch, make_batch
+from xpmetrics._inputs.backends import NUMPY, Array, Backend
+from xpmetrics._inputs.batch import GROUPS, Batch, Fitting
 from xpmetrics._inputs.frame import Frame
-from xpmetrics._naive import naive_scores
+from xpmetrics._lending import dtype_for, given_back, lent, worker_for
+from xpmetrics._naive import NaiveScores
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT, Y_PRED, Y_TRUE, Plan
 from xpmetrics._request import Extras, Request
@@ -23,27 +24,45 @@ from xpmetrics._request import Extras, Request
 # Takes the five arguments and the extras.
 Call = Callable[[Any, Any, Any, Any, Any, Extras], Any]
 
-_POSITIONS = {Y_TRUE: 0, Y_PRED: 1, SAMPLE_WEIGHT: 2, MASK: 3, GROUPS: 4}
+_ARGUMENTS = (Y_TRUE, Y_PRED, SAMPLE_WEIGHT, MASK, GROUPS)
 
 
-def prepare_call(request: Request, backend: Backend, arguments: Arguments) -> Call:
-    example = batch_of(request, backend, arguments)
-    frame, arrays = example.frame, [array for array in arguments if array is not None]
+def prepare_call(request: Request, owner: Backend, arguments: Arguments) -> Call:
+    wide = request.spec.wide
+    dtype = owner.float if wide else owner.result_dtype(arguments.y_true, arguments.y_pred)
+    if worker_for(owner, _present(arguments)) is owner:
+        return _prepare(request, owner, arguments, dtype)
+    views = Arguments(*lent(owner, arguments))
+    call = _prepare(request, NUMPY, views, dtype_for(NUMPY, owner, dtype))
+    view = owner.view_in_numpy
+
+    def lending(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
+        weight, mask, codes = [a if a is None else view(a) for a in (weight, mask, codes)]
+        result = call(view(y), view(p), weight, mask, codes, extras and lent(owner, extras))
+        return given_back(owner, result)
+
+    return lending
+
+
+def _prepare(request: Request, backend: Backend, arguments: Arguments, dtype: Any) -> Call:
+    fitting, arrays = fitting_of(request, backend, arguments), _present(arguments)
+    example, frame = fitting(arguments), fitting.frame
     check_frame(request, frame)
     engine, plan = choose_engine(backend, arrays), request.plan(example.columns)
-    dtype = backend.result_dtype(arguments.y_true, arguments.y_pred)
-    ending = Ending(request, backend, frame, backend.float if request.spec.wide else dtype)
+    ending = Ending(request, backend, frame, dtype)
+    naive = NaiveScores(request, backend, frame) if request.naive_scores else None
     may_raise = _may_raise(request, backend, arrays)
+    seeks_strays = bool(frame.n_groups) and not engine.marks_strays
     inspects = may_raise and (
         request.spec.nan_policy == "raise"
-        or bool(request.forbidden)
+        or bool(request.forbidden or frame.n_groups)
         or SAMPLE_WEIGHT in example.columns
     )
 
     def general(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
-        batch = batch_of(request, backend, Arguments(y, p, weight, mask, codes))
-        stray = None if codes is None else stray_codes(request, batch, may_raise=may_raise)
-        givens = naive_scores(request, backend, frame, extras)
+        batch = fitting((y, p, weight, mask, codes))
+        stray = stray_codes(request, batch, may_raise=may_raise) if seeks_strays else None
+        givens = naive(extras) if naive else None
         scores = execute(plan, batch, engine, ending.output, givens)
         if stray is not None:
             scores = backend.xp.where(stray, math.nan, scores)
@@ -51,28 +70,19 @@ def prepare_call(request: Request, backend: Backend, arguments: Arguments) -> Ca
             raise_if_faulty(request, batch, givens)
         return ending(scores, engine, extras)
 
-    if (
-        request.members
-        or request.naive_scores
-        or (frame.n_groups and not (may_raise and backend.on_host))
-    ):
+    if naive or seeks_strays or not fitting.gives_views:
         return general
     shortcut = _shortcut(plan, example, arrays, engine, ending.output)
     if shortcut is None:
         return general
-    launch, pick = shortcut
+    launch, pick = shortcut[0], pick_arguments(fitting, shortcut[1])
     is_final, is_scalar = request.spec.single and not ending.averages, ending.is_numpy_scalar
-    n_groups = frame.n_groups
 
     def direct(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
         """The same, but a batch is made only where the data proves faulty."""
-        if n_groups and not are_in_range(codes, n_groups, backend):
-            return general(y, p, weight, mask, codes, extras)
         scores = launch(pick((y, p, weight, mask, codes)))
         if inspects and has_nan(scores, backend):
-            raise_if_faulty(
-                request, batch_of(request, backend, Arguments(y, p, weight, mask, codes))
-            )
+            raise_if_faulty(request, fitting((y, p, weight, mask, codes)))
         if is_final:
             return scores[()] if is_scalar else scores
         return ending(scores, engine, extras)
@@ -80,9 +90,12 @@ def prepare_call(request: Request, backend: Backend, arguments: Arguments) -> Ca
     return direct
 
 
+def fitting_of(request: Request, backend: Backend, arguments: Arguments) -> Fitting:
+    return Fitting(backend, arguments, request.spec.axis, request.spec.n_groups, request.members)
+
+
 def batch_of(request: Request, backend: Backend, arguments: Arguments) -> Batch:
-    spec = request.spec
-    return make_batch(backend, arguments, spec.axis, spec.n_groups, request.members)
+    return fitting_of(request, backend, arguments)(arguments)
 
 
 def check_frame(request: Request, frame: Frame) -> None:
@@ -94,15 +107,23 @@ def check_frame(request: Request, frame: Frame) -> None:
         )
 
 
-def pick_arguments(columns: Iterable[Expr]) -> Picker:
-    """Selects columns from the five arguments. Fitting them to a frame moves no pointer."""
-    return picker([_POSITIONS[column] for column in columns])
+def pick_arguments(fitting: Fitting, columns: Sequence[Expr]) -> Picker:
+    """Selects columns from the five arguments, where `fitting` gives views: they keep pointers."""
+    places = {name: place for place, name in enumerate((*_ARGUMENTS, *fitting.member_columns))}
+    pick, members = picker([places[column] for column in columns]), fitting.members
+    if not fitting.member_columns:
+        return pick
+    return lambda arguments: pick([*arguments, *members(arguments[0], arguments[1])])
+
+
+def _present(arguments: Arguments) -> list[Array]:
+    return [array for array in arguments if array is not None]
 
 
 def _shortcut(
     plan: Plan, batch: Batch, arrays: list[Array], engine: Engine, output: Output
-) -> tuple[Launch, Picker] | None:
-    """A way from the caller's own arrays to the scores, if there is one."""
+) -> tuple[Launch, list[Expr]] | None:
+    """A way from the caller's own arrays to the scores, if there is one, and what it takes."""
     codes = [] if batch.codes is None else [GROUPS]
     needs_gradient = batch.backend.needs_gradient(*arrays)
     if len(plan.stages) == 1 and isinstance(engine, FusedEngine) and not (needs_gradient and codes):
@@ -110,11 +131,11 @@ def _shortcut(
         launch = engine.launcher(scan, batch, batch.columns, output)
         if needs_gradient:
             launch = with_gradient(launch, plan, batch, engine, output)
-        return launch, pick_arguments([*scan.operands, *codes])
+        return launch, [*scan.operands, *codes]
     if needs_gradient or any(map(operator.is_not, batch.columns.values(), arrays)):
         return None
     run = make_runner(plan, batch, engine, output, batch.columns)
-    return lambda arrays: run(arrays)[0], pick_arguments([*batch.columns, *codes])
+    return lambda arrays: run(arrays)[0], [*batch.columns, *codes]
 
 
 def _may_raise(request: Request, backend: Backend, arrays: list[Array]) -> bool:

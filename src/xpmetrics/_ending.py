@@ -2,9 +2,11 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any
 
-from xpmetrics._engines import Engine, Output, execute
+from xpmetrics._engines import Engine, FusedEngine, Output, execute
+from xpmetrics._engines.fused import Launch
 from xpmetrics._inputs.arguments import as_array
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
 from xpmetrics._inputs.batch import Batch
@@ -60,6 +62,7 @@ class Ending:
         raw = Output((len(request.outputs), *frame.result_shape), backend.float)
         self.output = raw if self.averages else self.result
         self.is_numpy_scalar = backend is NUMPY and not self.result.shape
+        self._means: dict[Hashable, Launch] = {}
 
     def __call__(self, scores: Array, engine: Engine, extras: Extras) -> Any:
         if self.averages:
@@ -79,6 +82,13 @@ class Ending:
         if multioutput == "uniform_average" and self._backend.needs_gradient(scores):
             # For so few values torch's own backward costs half as much as one through Python.
             return scores.mean(2).view(self.result.shape).to(self.result.dtype)
+        if multioutput == "uniform_average" and isinstance(engine, FusedEngine):
+            key = engine, self._backend.describe(scores)
+            if key not in self._means:
+                batch = Batch(self._backend, Frame(tuple(scores.shape), (2,)), {_SCORE: scores})
+                scan = _average(False, False).stages[0].scan
+                self._means[key] = engine.launcher(scan, batch, batch.columns, self.result)
+            return self._means[key]((scores,))
         columns = {_SCORE: scores}
         if by_variance:
             columns = {_SCORE: scores[:-1, ...], _SHARE: scores[-1:, ...]}

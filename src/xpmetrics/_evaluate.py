@@ -6,6 +6,7 @@ from typing import Any
 from xpmetrics._compiling import DYNAMO, graph_builder
 from xpmetrics._engines import choose_engine
 from xpmetrics._inputs.arguments import Arguments, gather
+from xpmetrics._lending import worker_for
 from xpmetrics._metric import request_of
 from xpmetrics._request import DEFAULT_METRICS, Metrics
 from xpmetrics._scores import Scores
@@ -48,4 +49,4 @@ def engine_for(y_true: Any, y_pred: Any) -> str:
     'cpu'
     """
     backend, arguments = gather(Arguments(y_true, y_pred))
-    return choose_engine(backend, arguments[:2]).name
+    return choose_engine(worker_for(backend, arguments[:2]), arguments[:2]).name

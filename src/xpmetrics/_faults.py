@@ -20,17 +20,22 @@ from xpmetrics._plan.scan import EVERY_SAMPLE, Sampling
 from xpmetrics._request import Request, any_nan
 
 NO_WEIGHT = "sample_weight is 0 for every sample; give some a positive weight"
+_FEW = 100  # values, which Python reads sooner than a library starts two loops
 
 
 def has_nan(scores: Array, backend: Backend) -> bool:
-    if scores.ndim:
-        return bool(backend.xp.any(scores != scores))
-    return math.isnan(backend.detach(scores))
+    if not scores.ndim:
+        return math.isnan(backend.detach(scores))
+    if backend.engine == "cpu" and math.prod(scores.shape) <= _FEW:
+        return any(map(math.isnan, scores.ravel().tolist()))
+    return bool(backend.xp.any(scores != scores))
 
 
 def raise_if_faulty(
     request: Request, batch: Batch, givens: Known | None = None, *, needs_weight: bool = True
 ) -> None:
+    if batch.codes is not None:
+        stray_codes(request, batch, may_raise=True)
     raise_if_bad_samples(request, batch, needs_weight=needs_weight)
     for fault, reason in request.forbidden:
         if _anywhere(fault, batch, request.sampling(batch.columns), givens):
@@ -58,7 +63,7 @@ def raise_if_bad_samples(request: Request, batch: Batch, *, needs_weight: bool) 
                 )
 
 
-def are_in_range(codes: Array, count: int, backend: Backend) -> bool:
+def _are_in_range(codes: Array, count: int, backend: Backend) -> bool:
     values = backend.view_in_numpy(codes)
     return bool(numpy.minimum.reduce(values) >= 0 and numpy.maximum.reduce(values) < count)
 
@@ -68,7 +73,7 @@ def stray_codes(request: Request, batch: Batch, *, may_raise: bool) -> Array | N
     backend, xp, count = batch.backend, batch.backend.xp, batch.frame.n_groups
     codes = batch.codes
     assert count is not None
-    if backend.on_host and not backend.is_traced(codes) and are_in_range(codes, count, backend):
+    if backend.on_host and not backend.is_traced(codes) and _are_in_range(codes, count, backend):
         return None
     shape = tuple(
         size if axis in batch.frame.axes else 1 for axis, size in enumerate(batch.frame.shape)

@@ -45,7 +45,7 @@ _PLAIN = frozenset({str, int, float, bool, type(None), type(OPTIONS["axis"])})
 _requests: dict[Hashable, tuple[Request, list[str]]] = {}
 
 
-class _Memo(list[Request]):
+class _Memo(dict[Hashable, Request]):
     """Pickles as empty: by value, a metric and its request would each need the other first."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -136,7 +136,7 @@ def metric(
         definition = Definition(
             formula, short_names, best, direction, variance_weighted, series, members
         )
-        default = _Memo()
+        plain = _Memo()  # the requests whose options are all plain values
 
         def function(
             y_true: Any,
@@ -151,11 +151,16 @@ def metric(
             if DYNAMO in sys.modules and (graph := graph_builder()):
                 arguments = y_true, y_pred, sample_weight, where, groups
                 return graph.score(function, options, arguments, single=True)
-            if default and not options:
-                return score(default[0], y_true, y_pred, sample_weight, where, groups, ())
-            request, extras = request_of(function, options, True)
-            if not options:
-                default.append(request)
+            key = (*options.items(), *map(type, options.values())) if options else ()
+            extras: Extras = ()
+            try:
+                request = plain.get(key)
+            except TypeError:  # an array or a list
+                request = None
+            if request is None:
+                request, extras = request_of(function, options, True)
+                if _PLAIN.issuperset(map(type, options.values())):
+                    remember(plain, key, request)
             return score(request, y_true, y_pred, sample_weight, where, groups, extras)
 
         # Tracebacks name a function by its code, and torch.compile tells functions apart by it.

@@ -1,5 +1,8 @@
 """The scales of scaled errors: how well a training series predicts itself."""
 
+from collections.abc import Callable
+
+from xpmetrics._cache import remember
 from xpmetrics._engines import Output, choose_engine, execute
 from xpmetrics._faults import has_nan
 from xpmetrics._inputs.arguments import as_array
@@ -14,26 +17,53 @@ from xpmetrics._request import Extras, Request
 def naive_scores(
     request: Request, backend: Backend, frame: Frame, extras: Extras
 ) -> dict[Expr, Array]:
-    """A summary for each naive forecast that the request's formulas use."""
-    xp, givens = backend.xp, {}
-    for given, inner in request.naive_scores.items():
-        _, series, period = given.detail
-        values = as_array(extras[series.position], "y_train", backend)
-        if values.shape != (shape := _fitted(tuple(values.shape), frame, period)):
-            values = xp.reshape(values, shape)
-        before = (slice(None),) * frame.axes[0]
-        columns = {Y_TRUE: values[*before, period:, ...], Y_PRED: values[*before, :-period, ...]}
-        batch = Batch(backend, Frame(tuple(columns[Y_TRUE].shape), frame.axes), columns)
-        output = Output(batch.frame.result_shape, backend.float)
-        scale = execute(inner.plan(columns), batch, choose_engine(backend, [values]), output)
-        if request.spec.nan_policy == "raise" and has_nan(values, backend):
-            raise ValueError("y_train holds NaN; fix it, or drop such steps with nan_policy='omit'")
-        if output.shape != frame.result_shape:
-            spread = xp.reshape(scale, batch.frame.output_shape)
+    return NaiveScores(request, backend, frame)(extras)
+
+
+class NaiveScores:
+    """From the extras to a summary for each naive forecast that the request's formulas use."""
+
+    def __init__(self, request: Request, backend: Backend, frame: Frame) -> None:
+        self._request, self._backend, self._frame = request, backend, frame
+        self._prepared: dict[tuple[Expr, Shape], Callable[[Array], Array]] = {}
+
+    def __call__(self, extras: Extras) -> dict[Expr, Array]:
+        givens = {}
+        for given in self._request.naive_scores:
+            values = as_array(extras[given.detail.series.position], "y_train", self._backend)
+            key = given, tuple(values.shape)
+            score = self._prepared.get(key) or remember(self._prepared, key, self._prepare(*key))
+            givens[given] = score(values)
+        return givens
+
+    def _prepare(self, given: Expr, given_shape: Shape) -> Callable[[Array], Array]:
+        backend, xp, frame = self._backend, self._backend.xp, self._frame
+        period = given.detail.period
+        shape, axis = _fitted(given_shape, frame, period), frame.axes[0]
+        pairs = Frame((*shape[:axis], shape[axis] - period, *shape[axis + 1 :]), frame.axes)
+        later, earlier = (
+            (*[slice(None)] * axis, rows, ...) for rows in (slice(period, None), slice(-period))
+        )
+        plan = self._request.naive_scores[given].plan({})
+        output = Output(pairs.result_shape, backend.float)
+        refuses_nan = self._request.spec.nan_policy == "raise"
+
+        def score(values: Array) -> Array:
+            if refuses_nan and has_nan(values, backend):
+                raise ValueError(
+                    "y_train holds NaN; fix it, or drop such steps with nan_policy='omit'"
+                )
+            if shape != given_shape:
+                values = xp.reshape(values, shape)
+            batch = Batch(backend, pairs, {Y_TRUE: values[later], Y_PRED: values[earlier]})
+            scale = execute(plan, batch, choose_engine(backend, [values]), output)
+            if output.shape == frame.result_shape:
+                return scale
+            spread = xp.reshape(scale, pairs.output_shape)
             spread = xp.broadcast_to(spread, (frame.n_groups or 1, *frame.output_shape))
-            scale = backend.dense(xp.reshape(spread, frame.result_shape))
-        givens[given] = scale
-    return givens
+            return backend.dense(xp.reshape(spread, frame.result_shape))
+
+        return score
 
 
 def _fitted(given: Shape, frame: Frame, period: int) -> Shape:

@@ -1,7 +1,7 @@
 """The mapping that `evaluate` and `Accumulator` return."""
 
 import html
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -20,7 +20,7 @@ class Scores(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         if key not in self._keys:
             raise KeyError(f"{key!r} is not among the scores: {', '.join(map(str, self._keys))}")
-        if type(self._stacked) is tuple:  # as a JAX transform returns them
+        if type(self._stacked) is tuple:  # JAX is slow to index, and its transforms need leaves
             return self._stacked[self._keys.index(key)]
         row = self._stacked[self._keys.index(key), ...]
         return row[()] if isinstance(row, numpy.ndarray) else row
@@ -40,6 +40,9 @@ class Scores(Mapping[str, Any]):
 
     def _repr_html_(self) -> str:
         return html_table(self._rows())
+
+    def _with_values(self, convert: Callable[[Array], Any]) -> "Scores":
+        return Scores(self._keys, convert(self._stacked))
 
     def _on_host(self) -> Array:
         return (backend_of(self._stacked) or NUMPY).to_numpy(self._stacked)

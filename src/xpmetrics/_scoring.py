@@ -70,4 +70,7 @@ def _prepare(request: Request, backend: Backend, arguments: Arguments) -> Call:
 def _count_groups(backend: Backend, codes: Array) -> int:
     if backend.is_traced(codes):
         raise ValueError("groups cannot be counted under a compiler or transform; pass n_groups")
-    return 1 if 0 in codes.shape else max(1, int(backend.xp.max(codes)) + 1)
+    if 0 in codes.shape:
+        return 1
+    largest = backend.view_in_numpy(codes).max() if backend.on_host else backend.xp.max(codes)
+    return max(1, int(largest) + 1)

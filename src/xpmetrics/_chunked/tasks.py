@@ -15,7 +15,7 @@ from xpmetrics._engines.portable.arithmetic import arithmetic
 from xpmetrics._faults import NO_WEIGHT, raise_if_bad_samples, stray_codes
 from xpmetrics._inputs.arguments import Arguments, gather
 from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of
-from xpmetrics._inputs.batch import make_batch
+from xpmetrics._inputs.batch import Fitting
 from xpmetrics._inputs.frame import Frame
 from xpmetrics._plan.graph import WEIGHT, Expr, as_number
 from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT, Plan, make_plan
@@ -48,7 +48,7 @@ class Pass:
         request, axes, n_groups = self.request, self.frame.axes, self.frame.n_groups
         given = Arguments(**dict(zip(self.names, arrays, strict=False)))
         backend, arguments = gather(given, axes, members=bool(request.members))
-        batch = make_batch(backend, arguments, axes, n_groups, request.members)
+        batch = Fitting(backend, arguments, axes, n_groups, request.members)(arguments)
         frame, xp = batch.frame, backend.xp
         # A chunk of numpy.ma may bring a mask of its own.
         scan = self._scan(masked=MASK in batch.columns)

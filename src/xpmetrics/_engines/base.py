@@ -26,6 +26,11 @@ class Output(NamedTuple):
 class Engine(abc.ABC):
     name: str
 
+    @property
+    def marks_strays(self) -> bool:
+        """Whether a sample that counts, with a code outside the groups, makes their weight NaN."""
+        return self.name == "cpu"
+
     @abc.abstractmethod
     def bind(self, scan: Scan, batch: Batch, operands: Known, output: Output) -> Bound:
         """Prepare for arrays that lie in memory as these do. The result keeps none of them."""

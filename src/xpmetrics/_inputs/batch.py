@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy
+
 from xpmetrics._inputs.arguments import Arguments
 from xpmetrics._inputs.backends import Array, Backend
 from xpmetrics._inputs.frame import Frame, Shape, check_groups, frame_data, frame_weights
@@ -83,29 +85,60 @@ def fit_shapes(
     return frame, shapes
 
 
-def make_batch(
-    backend: Backend,
-    arguments: Arguments,
-    axis: Any,
-    n_groups: int | None = None,
-    members: Sequence[Members] = (),
-) -> Batch:
-    frame, shapes = fit_shapes(arguments, axis, n_groups, bool(members))
+class Fitting:
+    """Makes batches of five arguments that have the shapes of these."""
 
-    def fitted(name: str) -> Array:
-        array, shape = getattr(arguments, name), shapes[name]
-        return array if array.shape == shape else backend.xp.reshape(array, shape)
+    def __init__(
+        self,
+        backend: Backend,
+        arguments: Arguments,
+        axis: Any,
+        n_groups: int | None = None,
+        members: Sequence[Members] = (),
+    ) -> None:
+        self.frame, shapes = fit_shapes(arguments, axis, n_groups, bool(members))
+        self._backend, self._members = backend, members
+        # The shape for each column of the arguments, or None if it has it already.
+        self._columns = [
+            (name, place, None if array.shape == shapes[name.detail] else shapes[name.detail])
+            for place, name in enumerate((Y_TRUE, Y_PRED, SAMPLE_WEIGHT, MASK))
+            if (array := arguments[place]) is not None
+        ]
+        probes = [_probe(reduce, shapes["y_pred"][-1]) for reduce in members]
+        self.member_columns = [column for columns, _ in probes for column in columns]
+        self._selects = all(selects for _, selects in probes)
+        # Whether columns lie in the arguments' memory as they would for any others like them.
+        self.gives_views = not members or (
+            self._selects and all(shape is None for _, _, shape in self._columns[:2])
+        )
 
-    columns = {Y_TRUE: fitted("y_true")}
-    if members:
-        wide = backend.widen(columns[Y_TRUE]), backend.widen(fitted("y_pred"))
+    def __call__(self, arguments: Sequence[Array]) -> Batch:
+        reshape = self._backend.xp.reshape
+        columns = {
+            name: arguments[place] if shape is None else reshape(arguments[place], shape)
+            for name, place, shape in self._columns
+        }
+        if self._members:
+            y_true, y_pred = columns.pop(Y_TRUE), columns.pop(Y_PRED)
+            parts = zip(self.member_columns, self.members(y_true, y_pred), strict=True)
+            columns = {Y_TRUE: y_true, **dict(parts), **columns}
+        return Batch(self._backend, self.frame, columns, arguments[4])
+
+    def members(self, y_true: Array, y_pred: Array) -> list[Array]:
+        """The values of `member_columns`."""
+        backend = self._backend
+        if self._selects:
+            return [part for reduce in self._members for part in reduce(backend.xp, y_true, y_pred)]
+        wide = backend.widen(y_true), backend.widen(y_pred)
         with backend.quietly():
-            for reduce in members:
-                parts = enumerate(reduce(backend.xp, *wide))
-                columns |= {member_column(reduce, index): part for index, part in parts}
-    else:
-        columns[Y_PRED] = fitted("y_pred")
-    for column in (SAMPLE_WEIGHT, MASK):
-        if column.detail in shapes:
-            columns[column] = fitted(column.detail)
-    return Batch(backend, frame, columns, arguments.groups)
+            return [part for reduce in self._members for part in reduce(backend.xp, *wide)]
+
+
+@functools.lru_cache(maxsize=256)
+def _probe(members: Members, size: int) -> tuple[list[Expr], bool]:
+    """The columns that `members` gives, and whether it only selects, so needs no widening."""
+    y_pred = numpy.zeros((1, size))
+    with numpy.errstate(all="ignore"):
+        parts = members(numpy, numpy.zeros(1), y_pred)
+    columns = [member_column(members, index) for index in range(len(parts))]
+    return columns, all(numpy.shares_memory(part, y_pred) for part in parts)

@@ -10,17 +10,18 @@ from sys import modules
 from typing import Any, Self
 
 from xpmetrics._cache import remember
-from xpmetrics._calls import batch_of, check_frame
+from xpmetrics._calls import check_frame, fitting_of
 from xpmetrics._compiling import DYNAMO, graph_builder, uncompiled
 from xpmetrics._compiling.handles import enrol
 from xpmetrics._ending import Ending
-from xpmetrics._engines import Engine, Output, choose_engine, execute
+from xpmetrics._engines import Engine, Output, choose_engine, execute, forced_engine
 from xpmetrics._engines.base import Known
 from xpmetrics._faults import has_nan, raise_if_faulty, stray_codes
 from xpmetrics._inputs.arguments import Arguments, gather
 from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of
 from xpmetrics._inputs.batch import Batch
 from xpmetrics._inputs.frame import SKLEARN_AXIS, Frame, Shape
+from xpmetrics._lending import dtype_for, given_back, lent
 from xpmetrics._naive import naive_scores
 from xpmetrics._request import DEFAULT_METRICS, Extras, Metrics, Request, parse
 from xpmetrics._scores import Scores
@@ -109,9 +110,8 @@ class Accumulator:
             if self._tally is None:
                 frame = Frame((1,), (0,), self._request.spec.n_groups)
                 return self._no_scores(NUMPY, frame, narrow=False)
-            engine = choose_engine(self._tally.backend, ())
-            if (key := (engine, self._narrow)) not in self._computes:
-                self._computes[key] = self._prepare_compute(self._tally, engine)
+            if (key := (forced_engine(), self._narrow)) not in self._computes:
+                self._computes[key] = self._prepare_compute(self._tally)
             return self._computes[key]()
 
     def reset(self) -> None:
@@ -182,43 +182,48 @@ class Accumulator:
 
     def _take_unfamiliar(self, scored: bool, given: Arguments) -> Scores | None:
         """All that can refuse a batch comes before the first change."""
-        request, extras = self._request, self._extras
-        backend, arguments = self._gather(given)
-        batch = batch_of(request, backend, arguments)
-        frame, arrays = batch.frame, batch.columns.values()
-        narrow = backend.result_dtype(arguments.y_true, arguments.y_pred) != backend.float
+        request = self._request
+        owner, gathered = self._gather(given)
+        fitting = fitting_of(request, owner, gathered)
+        frame = fitting.frame
+        narrow = owner.result_dtype(gathered.y_true, gathered.y_pred) != owner.float
         if frame.samples == 0 and frame.outputs:
-            return self._no_scores(backend, frame, narrow) if scored else None
+            return self._no_scores(owner, frame, narrow) if scored else None
         check_frame(request, frame)
-        if backend.is_traced(*arrays):
+        if owner.is_traced(*(array for array in gathered if array is not None)):
             raise TypeError(
                 "an Accumulator cannot take traced or transformed arrays; update it outside"
             )
         is_column = request.spec.axis is SKLEARN_AXIS and frame.output_shape == (1,)
-        tally = self._tally_for(backend, () if is_column else frame.output_shape)
-        engine, ending = choose_engine(backend, arrays), self._ending(backend, frame, narrow)
-        ending.check(extras)
+        tally = self._tally_for(owner, () if is_column else frame.output_shape)
+        backend, arguments, extras = tally.backend, gathered, self._extras_for(tally)
+        if backend is not owner:
+            arguments = Arguments(*lent(owner, gathered))
+            fitting = fitting_of(request, backend, arguments)
+        batch = fitting(arguments)
+        engine = choose_engine(backend, batch.columns.values())
+        output, finish = self._ending(tally, frame, engine, narrow)
         givens = naive_scores(request, backend, frame, extras)
         inspects = request.spec.nan_policy == "raise"
         if inspects:
             _raise_if_faulty(request, batch, engine, givens)
 
-        output = ending.output if scored else None
-        scores = tally.add(batch, engine, output, givens)
+        scores = tally.add(batch, engine, output if scored else None, givens)
         self._hold(tally, narrow)
 
-        if not inspects and _are_used_in_place(given, arguments, backend):
-            add = tally.prepare_add(batch, engine, output, givens)
-            shortcut = (lambda arrays: ending(add(arrays), engine, extras)) if scored else add
+        if not inspects and _are_used_in_place(given, gathered, owner):
+            add = tally.prepare_add(fitting, batch, engine, output if scored else None, givens)
+            take = add if backend is owner else lambda arrays: add(lent(owner, arrays))
+            shortcut = (lambda arrays: finish(take(arrays))) if scored else take
             with contextlib.suppress(LookupError):
                 remember(self._updates, fingerprint(scored, *given), (shortcut, tally, narrow))
-        return ending(scores, engine, extras) if scored else None
+        return finish(scores) if scored else None
 
     def _gather(self, given: Arguments) -> tuple[Backend, Arguments]:
         request, tally = self._request, self._tally
         if given.groups is not None and request.spec.n_groups is None:
             raise TypeError("groups needs n_groups, given when the Accumulator is made")
-        home = tally.backend if tally and self._bond is _Bond.SHAPE_AND_DEVICE else NUMPY
+        home = tally.owner if tally and self._bond is _Bond.SHAPE_AND_DEVICE else NUMPY
         backend, found = gather(
             given,
             request.spec.axis,
@@ -230,9 +235,11 @@ class Accumulator:
 
     def _absorb(self, theirs: Tally, narrow: bool) -> None:
         ours = self._tally
-        backend = ours.backend if ours and self._bond is not _Bond.NOTHING else theirs.backend
-        tally = self._tally_for(backend, theirs.shape)
-        tally.merge(theirs if theirs.backend is backend else theirs.moved_to(backend))
+        owner = ours.owner if ours and self._bond is not _Bond.NOTHING else theirs.owner
+        tally = self._tally_for(owner, theirs.shape)
+        tally.merge(
+            theirs if theirs.backend is tally.backend else theirs.moved_to(owner, tally.backend)
+        )
         self._hold(tally, narrow)
 
     def _pooled(self, states: Iterable[Mapping[str, Any]]) -> "Accumulator":
@@ -243,26 +250,26 @@ class Accumulator:
             if tally is not None:
                 pooled._absorb(tally, narrow)
         if pooled._tally and self._tally:
-            pooled._tally = pooled._tally.moved_to(self._tally.backend)
+            pooled._tally = pooled._tally.moved_to(self._tally.owner)
         return pooled
 
-    def _tally_for(self, backend: Backend, shape: Shape) -> Tally:
+    def _tally_for(self, owner: Backend, shape: Shape) -> Tally:
         """The tally that data of this kind goes into. Nothing changes until `_hold`."""
         tally = self._tally
-        if tally is not None and tally.backend is backend and tally.shape == shape:
+        if tally is not None and tally.owner is owner and tally.shape == shape:
             return tally
-        if backend.is_capturing():
+        if owner.is_capturing():
             raise RuntimeError(
                 "an Accumulator needs one update, and then reset(), before a CUDA graph captures it"
             )
         if tally is None or self._bond is _Bond.NOTHING:
-            return new_tally(self._request, backend, shape)
+            return new_tally(self._request, owner, shape)
         if tally.shape != shape:
             raise ValueError(
                 f"the outputs have shape {shape}, but earlier ones had {tally.shape}; "
                 "call reset() first"
             )
-        return tally.moved_to(backend)
+        return tally.moved_to(owner)
 
     def _hold(self, tally: Tally, narrow: bool) -> None:
         """`tally` has taken in more samples."""
@@ -275,21 +282,37 @@ class Accumulator:
             self._computes.clear()
         self._tally, self._bond, self._narrow = tally, bond, narrow
 
-    def _ending(self, backend: Backend, frame: Frame, narrow: bool) -> Ending:
-        dtype = backend.xp.float32 if narrow and backend is not NUMPY else backend.float
-        return Ending(self._request, backend, frame, dtype)
+    def _extras_for(self, tally: Tally) -> Extras:
+        return self._extras if tally.backend is tally.owner else lent(tally.owner, self._extras)
+
+    def _ending(
+        self, tally: Tally, frame: Frame, engine: Engine, narrow: bool
+    ) -> tuple[Output, Callable[[Array], Scores]]:
+        """What to ask of the engine, and the way from that to the result."""
+        owner, backend, extras = tally.owner, tally.backend, self._extras_for(tally)
+        dtype = dtype_for(backend, owner, _result_dtype(owner, narrow))
+        ending = Ending(self._request, backend, frame, dtype)
+        ending.check(extras)
+        if backend is owner:
+            return ending.output, lambda scores: ending(scores, engine, extras)
+        return ending.output, lambda scores: given_back(owner, ending(scores, engine, extras))
 
     def _no_scores(self, backend: Backend, frame: Frame, narrow: bool) -> Scores:
-        shape, dtype = self._ending(backend, frame, narrow).result
+        shape, dtype = Ending(self._request, backend, frame, _result_dtype(backend, narrow)).result
         nans = backend.xp.full(shape, math.nan, dtype=dtype, device=backend.device)
         return Scores(self._request.keys, nans)
 
-    def _prepare_compute(self, tally: Tally, engine: Engine) -> Callable[[], Scores]:
-        request, extras = self._request, self._extras
-        ending = self._ending(tally.backend, tally.frame, self._narrow)
-        givens = naive_scores(request, tally.backend, _batch_frame(request, tally), extras)
-        finish = tally.prepare_scores(engine, ending.output, givens)
-        return lambda: ending(finish(), engine, extras)
+    def _prepare_compute(self, tally: Tally) -> Callable[[], Scores]:
+        request, engine = self._request, choose_engine(tally.backend, ())
+        output, finish = self._ending(tally, tally.frame, engine, self._narrow)
+        frame = _batch_frame(request, tally)
+        givens = naive_scores(request, tally.backend, frame, self._extras_for(tally))
+        scores = tally.prepare_scores(engine, output, givens)
+        return lambda: finish(scores())
+
+
+def _result_dtype(owner: Backend, narrow: bool) -> Any:
+    return owner.xp.float32 if narrow and owner is not NUMPY else owner.float
 
 
 def _batch_frame(request: Request, tally: Tally) -> Frame:
@@ -312,8 +335,7 @@ def _raise_if_faulty(request: Request, batch: Batch, engine: Engine, givens: Kno
 def _are_used_in_place(given: Arguments, gathered: Arguments, backend: Backend) -> bool:
     """Whether a kernel may read the caller's own arrays, as none had to be converted."""
     return all(
-        before is after
-        or (backend_of(before) is backend and backend.address(before) == backend.address(after))
+        before is after or (backend_of(before) is backend and backend.is_same(before, after))
         for before, after in zip(given, gathered, strict=True)
     )
 

@@ -8,15 +8,15 @@ from typing import Any, Self
 
 import numpy
 
-from xpmetrics._calls import batch_of, pick_arguments
+from xpmetrics._calls import pick_arguments
 from xpmetrics._engines import Engine, FusedEngine, Output, choose_engine, execute
 from xpmetrics._engines.base import Known
 from xpmetrics._engines.portable import absorb_state
 from xpmetrics._faults import stray_codes
-from xpmetrics._inputs.arguments import Arguments
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
-from xpmetrics._inputs.batch import GROUPS, Batch
+from xpmetrics._inputs.batch import GROUPS, Batch, Fitting
 from xpmetrics._inputs.frame import Frame, Shape
+from xpmetrics._lending import worker_for
 from xpmetrics._plan.graph import STATISTICS, Expr, node, walk
 from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT
 from xpmetrics._plan.rules import ADDITIVE
@@ -31,23 +31,24 @@ Add = Callable[[tuple[Any, ...]], Array]
 class Tally(abc.ABC):
     """The samples so far, for results of one shape, on one device."""
 
-    def __init__(self, request: Request, backend: Backend, output_shape: Shape) -> None:
-        self.request, self.backend, self.shape = request, backend, output_shape
-        self.frame = Frame((*output_shape, 1), (len(output_shape),), request.spec.n_groups)
+    def __init__(self, request: Request, owner: Backend, backend: Backend, shape: Shape) -> None:
+        """Batches and results are arrays of `owner`. Within, they are lent to `backend`."""
+        self.request, self.owner, self.backend, self.shape = request, owner, backend, shape
+        self.frame = Frame((*shape, 1), (len(shape),), request.spec.n_groups)
 
     @abc.abstractmethod
     def add(self, batch: Batch, engine: Engine, output: Output | None, givens: Known) -> Array:
         """Take in a batch. With an `output`, return the batch's own scores."""
 
     def prepare_add(
-        self, batch: Batch, engine: Engine, output: Output | None, givens: Known
+        self, fitting: Fitting, batch: Batch, engine: Engine, output: Output | None, givens: Known
     ) -> Add:
         """`add` for checked arguments that lie in memory as those of this batch do."""
-        request, backend = self.request, self.backend
+        detach = self.backend.detach
 
         def add(arguments: tuple[Any, ...]) -> Array:
-            detached = Arguments(*[a if a is None else backend.detach(a) for a in arguments])
-            return self.add(batch_of(request, backend, detached), engine, output, givens)
+            detached = [a if a is None else detach(a) for a in arguments]
+            return self.add(fitting(detached), engine, output, givens)
 
         return add
 
@@ -77,15 +78,20 @@ class Tally(abc.ABC):
     def on_host(self) -> dict[str, Array]:
         return {name: self.backend.to_numpy(array) for name, array in self.arrays().items()}
 
-    def moved_to(self, backend: Backend) -> "Tally":
-        moved = new_tally(self.request, backend, self.shape)
+    def moved_to(self, owner: Backend, worker: Backend | None = None) -> "Tally":
+        moved = type(self)(self.request, owner, worker or worker_for(owner), self.shape)
         moved.load(self.on_host())
         return moved
 
+    def _unmarked_strays(self, batch: Batch, engine: Engine) -> Array | None:
+        if batch.codes is None or engine.marks_strays:
+            return None
+        return stray_codes(self.request, batch, may_raise=False)
 
-def new_tally(request: Request, backend: Backend, output_shape: Shape) -> Tally:
+
+def new_tally(request: Request, owner: Backend, output_shape: Shape) -> Tally:
     kind = Moments if all(map(is_mergeable, request.outputs)) else Samples
-    return kind(request, backend, output_shape)
+    return kind(request, owner, worker_for(owner), output_shape)
 
 
 @functools.lru_cache(maxsize=256)
@@ -106,8 +112,8 @@ def _finishing_scan(request: Request) -> Scan:
 class Moments(Tally):
     """One array of constant size: a row for each statistic, then one for each carry."""
 
-    def __init__(self, request: Request, backend: Backend, output_shape: Shape) -> None:
-        super().__init__(request, backend, output_shape)
+    def __init__(self, request: Request, owner: Backend, backend: Backend, shape: Shape) -> None:
+        super().__init__(request, owner, backend, shape)
         scan = streaming_scan(request, EVERY_SAMPLE, False)
         self._program, self._statistics = scan.program, scan.statistics
         self._additive = [s for s in scan.statistics if s.op in ADDITIVE]
@@ -118,7 +124,7 @@ class Moments(Tally):
 
     def add(self, batch: Batch, engine: Engine, output: Output | None, givens: Known) -> Array:
         xp, request = self.backend.xp, self.request
-        stray = None if batch.codes is None else stray_codes(request, batch, may_raise=False)
+        stray = self._unmarked_strays(batch, engine)
         scan = streaming_scan(request, request.sampling(batch.columns), output is not None)
         known = {**batch.columns, **givens}
         scores, state = engine.absorb(scan, batch, known, output or self._no_output, self.state)
@@ -130,15 +136,15 @@ class Moments(Tally):
         return scores
 
     def prepare_add(
-        self, batch: Batch, engine: Engine, output: Output | None, givens: Known
+        self, fitting: Fitting, batch: Batch, engine: Engine, output: Output | None, givens: Known
     ) -> Add:
-        request = self.request
-        needs_more = request.members or request.naive_scores or batch.codes is not None
-        if needs_more or not isinstance(engine, FusedEngine):
-            return super().prepare_add(batch, engine, output, givens)
+        request, codes = self.request, [] if batch.codes is None else [GROUPS]
         scan = streaming_scan(request, request.sampling(batch.columns), output is not None)
+        needs_more = scan.givens or not fitting.gives_views or (codes and not engine.marks_strays)
+        if needs_more or not isinstance(engine, FusedEngine):
+            return super().prepare_add(fitting, batch, engine, output, givens)
         launch = engine.launcher(scan, batch, batch.columns, output or self._no_output, True)
-        pick, state = pick_arguments(scan.operands), self.state
+        pick, state = pick_arguments(fitting, [*scan.operands, *codes]), self.state
         return lambda arguments: launch((*pick(arguments), state))
 
     def prepare_scores(self, engine: Engine, output: Output, givens: Known) -> Callable[[], Array]:
@@ -160,6 +166,9 @@ class Moments(Tally):
         return bool(self.backend.xp.all(self.state[0, ...] == 0))  # the first row is the weight
 
     def clear(self) -> None:
+        if self.backend.on_host:  # a copy cannot warn, and entering the context costs more
+            self._write(self._blank)
+            return
         with self.backend.quietly():
             self._write(self._blank)
 
@@ -229,8 +238,8 @@ class Moments(Tally):
 class Samples(Tally):
     """A copy of every batch, each column as (outputs, samples)."""
 
-    def __init__(self, request: Request, backend: Backend, output_shape: Shape) -> None:
-        super().__init__(request, backend, output_shape)
+    def __init__(self, request: Request, owner: Backend, backend: Backend, shape: Shape) -> None:
+        super().__init__(request, owner, backend, shape)
         self._batches: list[dict[Expr, Array]] = []
 
     def add(self, batch: Batch, engine: Engine, output: Output | None, givens: Known) -> Array:
@@ -289,7 +298,7 @@ class Samples(Tally):
     def _scores_of(self, batch: Batch, output: Output, givens: Known) -> Array:
         engine = choose_engine(self.backend, batch.columns.values())
         scores = execute(self.request.plan(batch.columns), batch, engine, output, givens)
-        stray = None if batch.codes is None else stray_codes(self.request, batch, may_raise=False)
+        stray = self._unmarked_strays(batch, engine)
         return scores if stray is None else self.backend.xp.where(stray, math.nan, scores)
 
     def _joined(self) -> dict[Expr, Array]:

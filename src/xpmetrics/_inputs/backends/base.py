@@ -31,6 +31,7 @@ class Backend:
 
     engine = "portable"  # the fastest engine that can read this memory
     mutable = True
+    lends = False  # whether NumPy does the work, on views of the arrays
     block_size = 2**22  # elements that the portable engine takes at a time
 
     def __init__(self, name: str, xp: Any, device: Any, *, has_float64: bool = True) -> None:
@@ -96,6 +97,10 @@ class Backend:
     def detach(self, array: Array) -> Array:
         return array
 
+    def is_same(self, array: Array, detached: Array) -> bool:
+        """Whether checking and detaching `array` has left its memory where it was."""
+        return array is detached
+
     def quietly(self) -> AbstractContextManager[Any]:
         """A context in which NaN and inf arise without warnings."""
         return numpy.errstate(all="ignore")
@@ -126,6 +131,14 @@ class Backend:
     def view_in_numpy(self, array: Array) -> Array:
         """An array in host memory, for reading only."""
         return self.to_numpy(array)
+
+    def adopt(self, array: Array) -> Array:
+        """Take over a fresh array of NumPy's, with a dtype that the library has."""
+        return self.from_numpy(array)
+
+    def adopt_rows(self, array: Array) -> Any:
+        """The same for one that will be read row by row."""
+        return self.adopt(array)
 
     address: Callable[[Array], int]
     # If not 0, `address` points at a header that holds the data's address at this offset.

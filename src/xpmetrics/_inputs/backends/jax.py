@@ -20,6 +20,7 @@ class Jax(Backend):
     def __init__(self, has_float64: bool, on_host: bool) -> None:
         super().__init__("JAX", jax.numpy, None, has_float64=has_float64)
         self.on_host = on_host
+        self.lends = on_host and jax.device_count() == 1  # with more, results follow a sharding
 
     def __str__(self) -> str:
         return "JAX"
@@ -30,6 +31,11 @@ class Jax(Backend):
     def to_numpy(self, array: Array) -> Array:
         return numpy.asarray(array)
 
+    view_in_numpy = staticmethod(functools.partial(numpy.asarray, order="C"))
+    # `device_put` takes seven times as long.
+    adopt = staticmethod(jax.jit(lambda array: array))
+    adopt_rows = staticmethod(jax.jit(lambda array: tuple(array)))
+
     def is_traced(self, *arrays: Array) -> bool:
         # Inside jit even arrays from outside give traced results.
         return _is_tracing() or any(isinstance(array, jax.core.Tracer) for array in arrays)
@@ -38,7 +44,7 @@ class Jax(Backend):
         return jax.jit(function)  # type: ignore[no-any-return]
 
     def detach(self, array: Array) -> Array:
-        return jax.lax.stop_gradient(array)
+        return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
 
     def admit_mapping(self, kind: Any) -> None:
         with _registering:

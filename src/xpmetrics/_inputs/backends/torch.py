@@ -81,6 +81,9 @@ class Torch(Backend):
     def detach(self, array: Array) -> Array:
         return array.detach()
 
+    def is_same(self, array: Array, detached: Array) -> bool:
+        return bool(array.data_ptr() == detached.data_ptr())
+
     def quietly(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
