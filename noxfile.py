@@ -14,7 +14,7 @@ LIBRARIES = {
     "numpy": ["numpy", "numpy-portable"],
     "strict": ["strict", "strict-float32"],
     "torch": ["torch", "torch-portable"],
-    "jax": ["jax"],
+    "jax": ["jax", "jax-portable"],
     "cuda-emulated": ["cuda-emulated"],
 }
 PYTEST = ("python", "-m", "pytest")

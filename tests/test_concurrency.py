@@ -1,10 +1,12 @@
 """Calls from many threads and from forked children, and the CPU engine's own threads."""
 
+import functools
 import os
 import subprocess
 import sys
 import textwrap
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +15,7 @@ import torch
 
 import xpmetrics as xm
 from xpmetrics._engines.cpu import launch
-from xpmetrics._engines.cpu.threads import thread_limit
+from xpmetrics._threads import enlist, run_together, thread_limit
 
 METRICS = ["r2", "mae", "pearson", "max_error"]
 
@@ -75,7 +77,7 @@ def test_a_forced_engine_belongs_to_its_thread():
 )
 def test_any_number_of_threads_gives_the_same_bits(monkeypatch, shape, options):
     y_true, y_pred = np.random.default_rng(0).normal(size=(2, *shape))
-    teams, enlist = [], launch.enlist
+    teams = []
     monkeypatch.setattr(launch, "enlist", lambda job, n: teams.append(n + 1) or enlist(job, n))
     results = []
     for threads in (1, 2, 3):
@@ -152,3 +154,27 @@ def test_forked_children_compile_and_use_threads():
     command = [sys.executable, "-c", textwrap.dedent(script)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (0, "1.0\n"), done.stderr
+
+
+def test_a_call_needs_no_worker_and_leaves_its_arrays_with_none(monkeypatch):
+    monkeypatch.setenv("XPMETRICS_NUM_THREADS", "2")
+    release = threading.Event()
+    enlist(release.wait, 16)  # keeps every worker busy
+    try:
+        y = np.arange(2.0**22)
+        assert xm.mean_bias_error(y, y + 1) == 1
+        alive = weakref.ref(y)
+        del y
+        assert alive() is None
+    finally:
+        release.set()
+
+
+@pytest.mark.parametrize("failing", range(4))
+def test_shared_jobs_keep_their_order_and_pass_on_errors(monkeypatch, failing):
+    monkeypatch.setenv("XPMETRICS_NUM_THREADS", "3")
+    jobs = [functools.partial(divmod, 12, divisor) for divisor in (1, 2, 3, 4)]
+    assert run_together(jobs) == [(12, 0), (6, 0), (4, 0), (3, 0)]
+    jobs[failing] = [].pop
+    with pytest.raises(IndexError):
+        run_together(jobs)

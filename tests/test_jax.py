@@ -110,3 +110,38 @@ def test_bad_values_give_nan_under_a_tracer():
 def test_what_needs_values_is_refused_under_jit(call, error, message):
     with pytest.raises(error, match=message):
         jax.jit(call)(jnp.arange(3.0))
+
+
+def test_host_arrays_are_scored_in_float64_and_come_back_as_jax():
+    y, p = single(np.array([1, 2, 4]) * 2.0**-100, np.array([2, 2, 1]) * 2.0**-100)
+    assert xm.engine_for(y, p) == "cpu"
+    accumulator = xm.Accumulator("r2")
+    results = [xm.r2_score(y, p), xm.evaluate(y, p)["r2"], accumulator(y, p)["r2"]]
+    for result in [*results, accumulator(y, p)["r2"], accumulator.compute()["r2"]]:
+        assert isinstance(result, jax.Array)
+        assert (result.shape, result.dtype) == ((), "float32")
+        assert result == pytest.approx(1 - 10 / (14 / 3))
+    with xm.use_engine("portable"):
+        assert xm.engine_for(y, p) == "portable"
+
+
+def test_array_parameters_beside_host_arrays():
+    y, p, train, shares = single([[1, 2], [3, 6]], [[2, 2], [3, 2]], [[0, 0], [2, 4]], [3, 1])
+    options = {"y_train": train, "multioutput": shares}
+    accumulator = xm.Accumulator("mase", **options)
+    accumulator.update(y, p)
+    expected = (3 * 0.5 / 2 + 2 / 4) / 4
+    assert xm.mean_absolute_scaled_error(y, p, **options) == expected
+    assert accumulator.compute()["mase"] == expected
+    slope = jax.grad(lambda shares: xm.mean_absolute_error(y, p, multioutput=shares))(shares)
+    np.testing.assert_allclose(slope, [(0.5 - 0.875) / 4, (2 - 0.875) / 4])
+
+
+@pytest.mark.parametrize("metric", ["mae", "medae"])
+def test_accumulators_of_both_engines_merge(metric):
+    lent, portable = xm.Accumulator(metric), xm.Accumulator(metric)
+    lent.update(*single([0, 0], [1, 2]))
+    with xm.use_engine("portable"):
+        portable.update(*single([0], [3]))
+    assert lent.merge(portable).compute()[metric] == 2
+    assert portable.merge(lent).compute()[metric] == {"mae": 2.25, "medae": 2.5}[metric]

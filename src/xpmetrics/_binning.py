@@ -9,7 +9,6 @@ import numpy
 
 from xpmetrics._calls import batch_of, check_frame
 from xpmetrics._engines import Output, choose_engine, execute
-from xpmetrics._engines.cpu.threads import run_together, thread_limit
 from xpmetrics._engines.execute import run_stages
 from xpmetrics._faults import raise_if_bad_samples
 from xpmetrics._inputs.arguments import Arguments, gather
@@ -22,6 +21,7 @@ from xpmetrics._plan.graph import WEIGHT, Expr, as_number, where
 from xpmetrics._plan.namespace import Namespace
 from xpmetrics._plan.plan import SAMPLE_WEIGHT, Plan, make_plan
 from xpmetrics._plan.scan import Sampling
+from xpmetrics._threads import run_together, thread_limit
 
 _HOST_BLOCK, _DEVICE_BLOCK = 2**19, 2**23  # pairs
 

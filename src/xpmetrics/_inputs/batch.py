@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy
 
 from xpmetrics._inputs.arguments import Arguments
-from xpmetrics._inputs.backends import Array, Backend
+from xpmetrics._inputs.backends import NUMPY, Array, Backend
 from xpmetrics._inputs.frame import Frame, Shape, check_groups, frame_data, frame_weights
 from xpmetrics._plan.graph import Expr, variable
 from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT, Y_PRED, Y_TRUE
+from xpmetrics._threads import run_together
 
 # Reduces the last axis of `y_pred`, an ensemble or an interval, to a few values per sample.
 Members = Callable[[Any, Array, Array], tuple[Array, ...]]
@@ -26,14 +27,16 @@ class Batch(NamedTuple):
     columns: dict[Expr, Array]
     codes: Array | None = None
 
+    def in_full(self, column: Array) -> Array:
+        shape = self.frame.shape
+        return column if column.shape == shape else self.backend.xp.broadcast_to(column, shape)
+
     def as_rows(self, column: Array) -> Array:
         """A column as (outputs, samples): a view if its strides allow."""
         xp, frame = self.backend.xp, self.frame
         if len(frame.shape) == 1 and column.shape == frame.shape and frame.axes:
             return column[None, :]
-        if column.shape != frame.shape:
-            column = xp.broadcast_to(column, frame.shape)
-        ordered = xp.permute_dims(column, frame.output_axes + frame.axes)
+        ordered = xp.permute_dims(self.in_full(column), frame.output_axes + frame.axes)
         return xp.reshape(ordered, (frame.outputs, frame.samples))
 
     def sliced(self, axis: int, start: int, stop: int) -> "Batch":
@@ -129,6 +132,20 @@ class Fitting:
         backend = self._backend
         if self._selects:
             return [part for reduce in self._members for part in reduce(backend.xp, y_true, y_pred)]
+        is_plain = not (backend.is_traced(y_true, y_pred) or backend.needs_gradient(y_true, y_pred))
+        if backend.engine != "cpu" or not is_plain:
+            return self._reduced(backend, y_true, y_pred)
+        # NumPy sorts short rows five times as fast as torch, and blocks stay in the cache.
+        views = backend.view_in_numpy(y_true), backend.view_in_numpy(y_pred)
+        if (count := min(*map(len, views), views[1].size // NUMPY.block_size)) < 2:
+            parts = self._reduced(NUMPY, *views)
+        else:
+            blocks = zip(*(numpy.array_split(view, count) for view in views), strict=True)
+            jobs = [functools.partial(self._reduced, NUMPY, *block) for block in blocks]
+            parts = [numpy.concat(pieces) for pieces in zip(*run_together(jobs), strict=True)]
+        return parts if backend is NUMPY else [backend.from_numpy(part) for part in parts]
+
+    def _reduced(self, backend: Backend, y_true: Array, y_pred: Array) -> list[Array]:
         wide = backend.widen(y_true), backend.widen(y_pred)
         with backend.quietly():
             return [part for reduce in self._members for part in reduce(backend.xp, *wide)]

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy
 
-from xpmetrics._engines.cpu.threads import run_together, thread_limit
 from xpmetrics._inputs.backends import Array
 from xpmetrics._resampling.draws import Rows
 from xpmetrics._resampling.sample import Sample
+from xpmetrics._threads import run_together, thread_limit
 
 WORKING_BYTES = 2**27
 # Indices drawn from one seed. They fit a CPU's cache, and make a GPU's launches worth their cost.

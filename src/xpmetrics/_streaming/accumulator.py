@@ -342,6 +342,4 @@ def _are_used_in_place(given: Arguments, gathered: Arguments, backend: Backend) 
 
 def _own_copy(value: Any) -> Array:
     backend = backend_of(value)
-    if backend is None:
-        return copy.deepcopy(value)
-    return backend.xp.asarray(backend.detach(value), copy=True)
+    return copy.deepcopy(value) if backend is None else backend.copy(value)

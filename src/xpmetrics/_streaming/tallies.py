@@ -236,22 +236,24 @@ class Moments(Tally):
 
 
 class Samples(Tally):
-    """A copy of every batch, each column as (outputs, samples)."""
+    """A copy of every batch."""
 
     def __init__(self, request: Request, owner: Backend, backend: Backend, shape: Shape) -> None:
         super().__init__(request, owner, backend, shape)
-        self._batches: list[dict[Expr, Array]] = []
+        self._batches: list[Batch] = []
 
     def add(self, batch: Batch, engine: Engine, output: Output | None, givens: Known) -> Array:
-        xp = self.backend.xp
-        with self.backend.lasting(), self.backend.quietly():
-            rows = {name: batch.as_rows(column) for name, column in batch.columns.items()}
-            if batch.codes is not None:
-                rows[GROUPS] = batch.codes[None, :]
-            copies = {name: xp.asarray(array, copy=True) for name, array in rows.items()}
-        scores = None if output is None else self._scores_of(batch, output, givens)
-        self._batches.append(copies)
+        copy, codes = self.backend.copy, batch.codes
+        columns = {name: copy(column) for name, column in batch.columns.items()}
+        kept = Batch(self.backend, batch.frame, columns, None if codes is None else copy(codes))
+        scores = None if output is None else self._scores_of(kept, output, givens)
+        self._batches.append(kept)
         return scores
+
+    def prepare_add(
+        self, fitting: Fitting, batch: Batch, engine: Engine, output: Output | None, givens: Known
+    ) -> Add:
+        return lambda arguments: self.add(fitting(arguments), engine, output, givens)
 
     def prepare_scores(self, engine: Engine, output: Output, givens: Known) -> Callable[[], Array]:
         return functools.partial(self._scores, output, givens)
@@ -264,10 +266,8 @@ class Samples(Tally):
         with backend.quietly():
             if not self._batches:
                 return xp.full(output.shape, math.nan, dtype=output.dtype, device=backend.device)
-            columns = self._joined()
-        codes = columns.pop(GROUPS)[0, :] if GROUPS in columns else None
-        frame = Frame(tuple(next(iter(columns.values())).shape), (1,), self.frame.n_groups)
-        return self._scores_of(Batch(backend, frame, columns, codes), output, givens)
+            joined = self._joined()
+        return self._scores_of(joined, output, givens)
 
     def clear(self) -> None:
         self._batches = []
@@ -276,8 +276,13 @@ class Samples(Tally):
         self._batches += other._batches  # never written to, so they can be shared
 
     def arrays(self) -> dict[str, Array]:
+        """Each column as (outputs, samples)."""
+        if not self._batches:
+            return {}
         with self.backend.quietly():
-            return {name_of(name): array for name, array in self._joined().items()}
+            batch = self._joined()
+            rows = {name_of(name): batch.as_rows(column) for name, column in batch.columns.items()}
+            return rows if batch.codes is None else rows | {name_of(GROUPS): batch.codes[None, :]}
 
     def load(self, arrays: Mapping[str, Array]) -> None:
         names = [*self.request.data, *([GROUPS] if self.frame.n_groups else [])]
@@ -291,9 +296,10 @@ class Samples(Tally):
             if arrays[name_of(name)].dtype.kind not in kinds:
                 raise ValueError(f"{name_of(name)!r} has dtype {arrays[name_of(name)].dtype}")
         with self.backend.lasting():
-            self._batches = [
-                {name: self.backend.from_numpy(arrays[name_of(name)].copy()) for name in names}
-            ]
+            columns = {n: self.backend.from_numpy(arrays[name_of(n)].copy()) for n in names}
+        codes = columns.pop(GROUPS)[0, :] if GROUPS in columns else None
+        frame = Frame((self.frame.outputs, *samples), (1,), self.frame.n_groups)
+        self._batches = [Batch(self.backend, frame, columns, codes)]
 
     def _scores_of(self, batch: Batch, output: Output, givens: Known) -> Array:
         engine = choose_engine(self.backend, batch.columns.values())
@@ -301,25 +307,36 @@ class Samples(Tally):
         stray = self._unmarked_strays(batch, engine)
         return scores if stray is None else self.backend.xp.where(stray, math.nan, scores)
 
-    def _joined(self) -> dict[Expr, Array]:
-        xp, joined = self.backend.xp, {}
-        for name in dict.fromkeys(name for batch in self._batches for name in batch):
-            # A batch that came without weights or a mask counts in full.
-            parts: list[Any] = [
-                batch[name]
-                if name in batch
-                else xp.ones_like(next(iter(batch.values())), dtype=xp.bool)
-                for batch in self._batches
-            ]
+    def _joined(self) -> Batch:
+        backend, xp, batches = self.backend, self.backend.xp, self._batches
+        if len(batches) == 1:
+            return batches[0]
+        samples = sum([batch.frame.samples for batch in batches])
+        # The usual batches, whose samples lie along the first axis, are joined as they are.
+        rest = batches[0].frame.shape[1:]
+        are_alike = all(b.frame.axes == (0,) and b.frame.shape[1:] == rest for b in batches)
+        shape, axis = ((samples, *rest), 0) if are_alike else ((self.frame.outputs, samples), 1)
+
+        def part(batch: Batch, name: Expr) -> Array:
+            column = batch.columns.get(name)
+            if column is None:  # a batch that came without weights or a mask counts in full
+                column = xp.ones(batch.frame.shape, dtype=xp.bool, device=backend.device)
+            return batch.in_full(column) if are_alike else batch.as_rows(column)
+
+        def joined(parts: list[Array], axis: int, common: Any) -> Array:
             if len({part.dtype for part in parts}) > 1:
-                common = (
-                    xp.arange(0, device=self.backend.device).dtype
-                    if name is GROUPS
-                    else self.backend.float
-                )
                 parts = [xp.astype(part, common) for part in parts]
-            joined[name] = xp.concat(parts, axis=1) if len(parts) > 1 else parts[0]
-        return joined
+            return xp.concat(parts, axis=axis)
+
+        columns = {
+            name: joined([part(batch, name) for batch in batches], axis, backend.float)
+            for name in dict.fromkeys(name for batch in batches for name in batch.columns)
+        }
+        codes = None
+        if self.frame.n_groups:
+            integers = xp.arange(0, device=backend.device).dtype
+            codes = joined([batch.codes for batch in batches], 0, integers)
+        return Batch(backend, Frame(shape, (axis,), self.frame.n_groups), columns, codes)
 
 
 def _check_stored(arrays: Mapping[str, Array], name: str, shape: Shape) -> None:

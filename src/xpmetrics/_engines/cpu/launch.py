@@ -11,9 +11,9 @@ import numpy
 from xpmetrics._engines.cpu.jit import compile_function
 from xpmetrics._engines.cpu.kernel import CALL_WORDS, PARTIALS_AT, kernel_source
 from xpmetrics._engines.cpu.layout import Variant, lay_out
-from xpmetrics._engines.cpu.threads import enlist, thread_limit
 from xpmetrics._engines.fused import Launch, Task
 from xpmetrics._inputs.backends import Array
+from xpmetrics._threads import enlist, thread_limit
 
 # Waking a thread takes about 50 µs, in which the kernel does this many operations.
 WORK_PER_THREAD = 2**21

@@ -9,8 +9,8 @@ import numpy
 
 from xpmetrics._engines.cpu.ir import Function, Index, Value, module
 from xpmetrics._engines.cpu.jit import compile_function
-from xpmetrics._engines.cpu.threads import run_together, thread_limit
 from xpmetrics._inputs.backends import NUMPY, Array
+from xpmetrics._threads import run_together, thread_limit
 
 Writer: TypeAlias = Callable[..., Value]
 

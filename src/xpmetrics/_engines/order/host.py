@@ -7,13 +7,13 @@ import math
 import numpy
 
 from xpmetrics._cache import cached_property
-from xpmetrics._engines.cpu.threads import run_together, thread_limit
 from xpmetrics._engines.order import loops
 from xpmetrics._engines.order.arrays import as_float, take
 from xpmetrics._engines.order.compiled import LONG, row_shares
 from xpmetrics._engines.order.portable import Column, quantile_places
 from xpmetrics._engines.order.segments import Segments
 from xpmetrics._inputs.backends import NUMPY, Array
+from xpmetrics._threads import run_together, thread_limit
 
 _BLOCK = 2**15  # temporaries of this length stay in the cache
 _MARGIN = 0.02  # seven standard errors of the level of a median estimated from one block

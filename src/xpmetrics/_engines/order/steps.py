@@ -5,12 +5,12 @@ from collections.abc import Container, Mapping, Sequence
 
 import numpy
 
-from xpmetrics._engines.cpu.threads import run_together, thread_limit
 from xpmetrics._engines.order.portable import Column
 from xpmetrics._engines.order.segments import Groups, Segments
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.namespace import Pairs
+from xpmetrics._threads import run_together, thread_limit
 
 _PARTS = {None: 0, "low": 0, "high": 1} | {name: i for i, name in enumerate(Pairs._fields)}
 _LARGE_GROUP = 512  # samples on average, which outweigh a turn of a Python loop

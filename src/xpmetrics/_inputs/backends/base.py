@@ -69,6 +69,11 @@ class Backend:
     def widen(self, array: Array) -> Array:
         return self.xp.astype(array, self.float, copy=False)
 
+    def copy(self, array: Array) -> Array:
+        """A copy that carries no gradient."""
+        with self.quietly():
+            return self.xp.asarray(self.detach(array), copy=True)
+
     def dense(self, array: Array) -> Array:
         """`array` in C order with no gaps, as the fused engines need summaries to be."""
         return array

@@ -43,6 +43,7 @@ class NumPy(Backend):
     def widen(self, array: Array) -> Array:
         return numpy.asarray(array, self.float)
 
+    copy = staticmethod(numpy.array)  # type: ignore[assignment]
     unstack: Any = staticmethod(iter)
     dense = staticmethod(numpy.ascontiguousarray)  # type: ignore[assignment]
     # Gives a numpy.float64 where `...` would not.

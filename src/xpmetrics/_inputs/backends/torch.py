@@ -62,6 +62,9 @@ class Torch(Backend):
     def widen(self, array: Array) -> Array:
         return array.to(self.float)
 
+    def copy(self, array: Array) -> Array:
+        return (array.detach() if array.requires_grad else array).clone()
+
     unstack: Any = staticmethod(torch.unbind)  # array-api-compat's fails under vmap
     dense = staticmethod(torch.Tensor.contiguous)  # type: ignore[assignment]
 
