@@ -15,7 +15,7 @@ from xpmetrics._inputs.arguments import Arguments
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
 from xpmetrics._inputs.batch import GROUPS, Batch, Fitting
 from xpmetrics._inputs.frame import Frame
-from xpmetrics._lending import dtype_for, given_back, lent, worker_for
+from xpmetrics._lending import dtype_for, given_back, lent, views_of, worker_for
 from xpmetrics._naive import NaiveScores
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT, Y_PRED, Y_TRUE, Plan
@@ -32,14 +32,12 @@ def prepare_call(request: Request, owner: Backend, arguments: Arguments) -> Call
     dtype = owner.float if wide else owner.result_dtype(arguments.y_true, arguments.y_pred)
     if worker_for(owner, _present(arguments)) is owner:
         return _prepare(request, owner, arguments, dtype)
-    views = Arguments(*lent(owner, arguments))
+    views = Arguments(*views_of(owner, arguments))
     call = _prepare(request, NUMPY, views, dtype_for(NUMPY, owner, dtype))
-    view = owner.view_in_numpy
 
     def lending(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
-        weight, mask, codes = [a if a is None else view(a) for a in (weight, mask, codes)]
-        result = call(view(y), view(p), weight, mask, codes, extras and lent(owner, extras))
-        return given_back(owner, result)
+        y, p, weight, mask, codes = views_of(owner, (y, p, weight, mask, codes))
+        return given_back(owner, call(y, p, weight, mask, codes, extras and lent(owner, extras)))
 
     return lending
 

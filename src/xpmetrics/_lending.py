@@ -8,16 +8,20 @@ from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of
 from xpmetrics._scores import Scores
 
 
-def worker_for(owner: Backend, arrays: Iterable[Array] = ()) -> Backend:
-    """The backend that works on arrays of `owner`."""
-    lends = owner.lends and forced_engine() is None and not owner.is_traced(*arrays)
-    return NUMPY if lends else owner
+def worker_for(owner: Backend, arrays: Iterable[Array] = (), *, copies: bool = False) -> Backend:
+    """The backend that works on arrays of `owner`. NumPy also `copies` sooner than torch."""
+    lends = owner.lends or (copies and owner.engine == "cpu")
+    return NUMPY if lends and forced_engine() is None and not owner.is_traced(*arrays) else owner
 
 
-def lent(owner: Backend, values: Iterable[Any]) -> tuple[Any, ...]:
-    """NumPy's views of the owner's arrays among `values`, and the rest as they are."""
+def views_of(owner: Backend, arguments: Iterable[Array | None]) -> list[Array]:
     view = owner.view_in_numpy
-    return tuple([v if v is None or backend_of(v) is not owner else view(v) for v in values])
+    return [None if array is None else view(array) for array in arguments]
+
+
+def lent(owner: Backend, extras: Iterable[Any]) -> tuple[Any, ...]:
+    """NumPy's views of the owner's arrays among `extras`, and the rest as they are."""
+    return tuple([owner.view_in_numpy(e) if backend_of(e) is owner else e for e in extras])
 
 
 def dtype_for(worker: Backend, owner: Backend, dtype: Any) -> Any:

@@ -21,7 +21,7 @@ from xpmetrics._inputs.arguments import Arguments, gather
 from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of
 from xpmetrics._inputs.batch import Batch
 from xpmetrics._inputs.frame import SKLEARN_AXIS, Frame, Shape
-from xpmetrics._lending import dtype_for, given_back, lent
+from xpmetrics._lending import dtype_for, given_back, lent, views_of
 from xpmetrics._naive import naive_scores
 from xpmetrics._request import DEFAULT_METRICS, Extras, Metrics, Request, parse
 from xpmetrics._scores import Scores
@@ -198,7 +198,7 @@ class Accumulator:
         tally = self._tally_for(owner, () if is_column else frame.output_shape)
         backend, arguments, extras = tally.backend, gathered, self._extras_for(tally)
         if backend is not owner:
-            arguments = Arguments(*lent(owner, gathered))
+            arguments = Arguments(*views_of(owner, gathered))
             fitting = fitting_of(request, backend, arguments)
         batch = fitting(arguments)
         engine = choose_engine(backend, batch.columns.values())
@@ -213,7 +213,7 @@ class Accumulator:
 
         if not inspects and _are_used_in_place(given, gathered, owner):
             add = tally.prepare_add(fitting, batch, engine, output if scored else None, givens)
-            take = add if backend is owner else lambda arrays: add(lent(owner, arrays))
+            take = add if backend is owner else lambda arrays: add(views_of(owner, arrays))
             shortcut = (lambda arrays: finish(take(arrays))) if scored else take
             with contextlib.suppress(LookupError):
                 remember(self._updates, fingerprint(scored, *given), (shortcut, tally, narrow))
@@ -238,7 +238,9 @@ class Accumulator:
         owner = ours.owner if ours and self._bond is not _Bond.NOTHING else theirs.owner
         tally = self._tally_for(owner, theirs.shape)
         tally.merge(
-            theirs if theirs.backend is tally.backend else theirs.moved_to(owner, tally.backend)
+            theirs
+            if theirs.backend is tally.backend
+            else theirs.moved_to(tally.backend, lends=False)
         )
         self._hold(tally, narrow)
 

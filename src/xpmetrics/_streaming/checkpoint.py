@@ -48,8 +48,11 @@ def write(request: Request, tally: Tally | None, narrow: bool) -> dict[str, Any]
 
 def _storable(tally: Tally) -> dict[str, Array]:
     """`torch.load(weights_only=True)` accepts tensors and lists, but no other library's arrays."""
-    if tally.backend.name == "torch":
-        return {name: array.clone() for name, array in tally.arrays().items()}
+    if tally.owner.name == "torch":
+        copies = {name: tally.backend.copy(array) for name, array in tally.arrays().items()}
+        if tally.backend is tally.owner:
+            return copies
+        return {name: tally.owner.from_numpy(array) for name, array in copies.items()}
     return {name: array.tolist() for name, array in tally.on_host().items()}
 
 

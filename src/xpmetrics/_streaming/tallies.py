@@ -3,7 +3,7 @@
 import abc
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy
@@ -25,7 +25,7 @@ from xpmetrics._request import Request, is_mergeable
 from xpmetrics._streaming.names import name_of
 
 # Takes in the five arguments of an update, and returns what `Tally.add` would.
-Add = Callable[[tuple[Any, ...]], Array]
+Add = Callable[[Sequence[Array]], Array]
 
 
 class Tally(abc.ABC):
@@ -46,7 +46,7 @@ class Tally(abc.ABC):
         """`add` for checked arguments that lie in memory as those of this batch do."""
         detach = self.backend.detach
 
-        def add(arguments: tuple[Any, ...]) -> Array:
+        def add(arguments: Sequence[Array]) -> Array:
             detached = [a if a is None else detach(a) for a in arguments]
             return self.add(fitting(detached), engine, output, givens)
 
@@ -78,8 +78,8 @@ class Tally(abc.ABC):
     def on_host(self) -> dict[str, Array]:
         return {name: self.backend.to_numpy(array) for name, array in self.arrays().items()}
 
-    def moved_to(self, owner: Backend, worker: Backend | None = None) -> "Tally":
-        moved = type(self)(self.request, owner, worker or worker_for(owner), self.shape)
+    def moved_to(self, owner: Backend, *, lends: bool = True) -> "Tally":
+        moved = new_tally(self.request, owner, self.shape, lends=lends)
         moved.load(self.on_host())
         return moved
 
@@ -89,9 +89,10 @@ class Tally(abc.ABC):
         return stray_codes(self.request, batch, may_raise=False)
 
 
-def new_tally(request: Request, owner: Backend, output_shape: Shape) -> Tally:
+def new_tally(request: Request, owner: Backend, shape: Shape, *, lends: bool = True) -> Tally:
     kind = Moments if all(map(is_mergeable, request.outputs)) else Samples
-    return kind(request, owner, worker_for(owner), output_shape)
+    worker = worker_for(owner, copies=kind is Samples) if lends else owner
+    return kind(request, owner, worker, shape)
 
 
 @functools.lru_cache(maxsize=256)

@@ -90,12 +90,11 @@ class Cursor:
     def read_on(self) -> Known:
         """`load`, and move the reading to the next step."""
         loaded = self.load()
-        hints = [Value(self._function, "i32", text) for text in "021"]  # to read, into L2, data
         for place, ahead in zip(self._read, self._ahead, strict=True):
             place.address.set(place.address.get() + place.step_bytes)
             span = self._vectors.width * place.lane_bytes
             for offset in range(0, span, 64):
-                self._function.call("llvm.prefetch.p0", "void", ahead.get() + offset, *hints)
+                (ahead.get() + offset).prefetch(2)
             ahead.set(ahead.get() + span)
         return loaded
 

@@ -72,6 +72,11 @@ class Value:
     def store(self, value: Index) -> None:
         self.function.do(f"store {self.function.value(value)}, {self}, align 1")
 
+    def prefetch(self, level: int) -> None:
+        """Ask for this address in the cache of `level` 1 or 2. It need not be valid."""
+        hints = (Value(self.function, "i32", str(hint)) for hint in (0, 4 - level, 1))
+        self.function.call("llvm.prefetch.p0", "void", self, *hints)
+
     def word(self, index: Index, type: str = "i64") -> Value:
         """Read the 8-byte item at `index`."""
         return (self + index * 8).load(type)

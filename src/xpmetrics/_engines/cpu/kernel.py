@@ -95,7 +95,7 @@ class _Kernel:
         address = memory.cast("ptrtoint", "i64")
         with function.when(address.equals(0), rarely=True):
             function.finish(1)
-        if self.variant.grouped and hasattr(mmap, "MADV_HUGEPAGE"):
+        if self.variant.has_many_groups and hasattr(mmap, "MADV_HUGEPAGE"):
             # In small pages, a million groups spend most of their time on faults and on the TLB.
             with function.when(size > 2 * _HUGE_PAGE, rarely=True):
                 advice = Value(function, "i32", str(mmap.MADV_HUGEPAGE))
@@ -125,7 +125,7 @@ class _Kernel:
         reader: Scatter | Sweep
         if self.variant.grouped:
             self.results = job.groups
-            reader = Scatter(self.program, self.vectors, states, self.runs, job)
+            reader = Scatter(self.variant, self.vectors, states, self.runs, job)
         else:
             self.results = job.result_stride.equals(0).choose(1, columns)
             lanes = columns * job.fold

@@ -25,6 +25,7 @@ LONG_AXIS = 224  # a shorter row of samples is not worth merging lanes for
 PANEL = 1024  # columns
 TASK_WORK = 2**19  # operations that a thread takes at a time
 FEW_TASKS, MOST_SPLITS = 8, 128
+MANY_GROUPS = 2**15  # whose runs overflow the cache
 PARTIAL_BYTES = 2**22
 PREFETCH_ELEMENTS = 512
 
@@ -38,6 +39,7 @@ class Variant(NamedTuple):
     spacings: tuple[int, ...]
     score_dtype: str
     grouped: bool
+    has_many_groups: bool
     absorbs: bool
     header_offset: int
 
@@ -171,6 +173,7 @@ def lay_out(task: Task) -> Layout:
         spacings,
         task.score_dtype,
         bool(task.codes),
+        frame.result_shape[0] >= MANY_GROUPS,
         task.absorbs,
         task.backend.header_offset,
     )

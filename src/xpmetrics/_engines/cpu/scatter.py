@@ -7,13 +7,13 @@ import math
 
 from xpmetrics._engines.cpu.cursor import Chunk
 from xpmetrics._engines.cpu.ir import Value
-from xpmetrics._engines.cpu.layout import Job
+from xpmetrics._engines.cpu.layout import Job, Variant
 from xpmetrics._engines.cpu.states import States, fixed_amounts, load_rows, store_rows
 from xpmetrics._engines.cpu.strips import STRIP, Strip, hoisted
 from xpmetrics._engines.cpu.vectors import Known, Vectors
 from xpmetrics._plan.rules import RUN_LENGTH
-from xpmetrics._plan.scan import Program
 
+_AHEAD = 24  # samples, whose slots are on their way from memory
 _UNUSED = -1  # the room of a lane that has no pivots yet, and so no state either
 
 
@@ -21,8 +21,9 @@ class Scatter:
     """A lane's slot holds how many samples its run may yet take, the run and its weight limit."""
 
     def __init__(
-        self, program: Program, vectors: Vectors, states: States, runs: Value, job: Job[Value]
+        self, variant: Variant, vectors: Vectors, states: States, runs: Value, job: Job[Value]
     ) -> None:
+        program, self._looks_ahead = variant.program, variant.has_many_groups
         self._program, self._states, self._runs, self._job = program, states, runs, job
         function = self._function = vectors.function
         self._vectors, self._scalars = vectors, Vectors(function, 1)
@@ -65,6 +66,8 @@ class Scatter:
                 terms = self._strip.terms(vectors, step * width)
                 cursor.write_on([terms[store] for store in program.stores])
         with function.loop(chunk.repeated, chunk.steps * self._job.fold) as sample:
+            if self._looks_ahead:
+                self._slot(self._strip_lanes.word(sample + _AHEAD & STRIP - 1)).prefetch(1)
             self._add(self._strip_lanes.word(sample), self._strip.terms(self._scalars, sample))
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """JAX. Imported only once one of its arrays has been seen."""
 
 import functools
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -71,7 +72,7 @@ def _is_tracing() -> bool:
     return bool(get_opaque_trace_state() != _EAGER)
 
 
-def _fingerprint(array: Array) -> Hashable:
+def _first_fingerprint(array: Array) -> Hashable:
     if _is_tracing():
         raise LookupError
     return array.dtype, array.shape, current()
@@ -79,4 +80,4 @@ def _fingerprint(array: Array) -> Hashable:
 
 with jax.core.eval_context():
     _EAGER = get_opaque_trace_state()
-    register(type(jax.device_put(0)), _fingerprint)
+    register(type(jax.device_put(0)), _first_fingerprint, operator.attrgetter("dtype", "shape"))

@@ -65,6 +65,7 @@ class Torch(Backend):
     def copy(self, array: Array) -> Array:
         return (array.detach() if array.requires_grad else array).clone()
 
+    adopt = staticmethod(torch.from_numpy)  # type: ignore[assignment]
     unstack: Any = staticmethod(torch.unbind)  # array-api-compat's fails under vmap
     dense = staticmethod(torch.Tensor.contiguous)  # type: ignore[assignment]
 
