@@ -31,13 +31,15 @@ else:
 # LLVM's older linker maps code and constants apart, and aborts the process if a large array comes
 # to lie between them. JITLink maps them as one block; without it, offsets must have 64 bits.
 _HAS_JIT_LINK = sys.platform != "win32"
+# The source is already in vectors. More of either compiles later, and instcombine slows masks down.
+_LEVEL, _PASSES = 1, ("sroa", "simplify_cfg")
 
 
 def _target_machine() -> Any:
     model = "small" if _HAS_JIT_LINK else "large"
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(
-        _CPU, _FEATURES, opt=2, reloc="pic", codemodel=model, jit=True
+        _CPU, _FEATURES, opt=_LEVEL, reloc="pic", codemodel=model, jit=True
     )
 
 
@@ -47,7 +49,7 @@ _LINKER = llvm.create_lljit_compiler(_target_machine(), use_jit_link=_HAS_JIT_LI
 
 def compile_function(source: str, name: str, returns: Any, *parameters: Any) -> Any:
     """Compile a module and return one of its functions, with these ctypes types."""
-    recipe = "\n".join([llvmlite.__version__, _MACHINE.triple, _CPU, _FEATURES, *_PASSES, source])
+    recipe = repr((llvmlite.__version__, _MACHINE.triple, _CPU, _FEATURES, _LEVEL, _PASSES, source))
     with _compiling:
         code = cached(recipe, functools.partial(_object_code, source))
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
@@ -55,10 +57,6 @@ def compile_function(source: str, name: str, returns: Any, *parameters: Any) -> 
     function = ctypes.CFUNCTYPE(returns, *parameters)(library[name])
     function.library = library  # type: ignore[attr-defined]  # the code is freed with it
     return function
-
-
-# The source is already in vectors. More passes compile later, and instcombine slows masks down.
-_PASSES = ("sroa", "simplify_cfg")
 
 
 def _object_code(source: str) -> bytes:
