@@ -19,6 +19,8 @@ from xpmetrics._lending import dtype_for, given_back, lent, views_of, worker_for
 from xpmetrics._naive import NaiveScores
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT, Y_PRED, Y_TRUE, Plan
+from xpmetrics._plan.scan import Scan
+from xpmetrics._prepared import Prepared, can_be_resized
 from xpmetrics._request import Extras, Request
 
 # Takes the five arguments and the extras.
@@ -27,22 +29,28 @@ Call = Callable[[Any, Any, Any, Any, Any, Extras], Any]
 _ARGUMENTS = (Y_TRUE, Y_PRED, SAMPLE_WEIGHT, MASK, GROUPS)
 
 
-def prepare_call(request: Request, owner: Backend, arguments: Arguments) -> Call:
+def prepare_call(request: Request, owner: Backend, arguments: Arguments) -> Prepared[Call]:
     wide = request.spec.wide
     dtype = owner.float if wide else owner.result_dtype(arguments.y_true, arguments.y_pred)
     if worker_for(owner, _present(arguments)) is owner:
         return _prepare(request, owner, arguments, dtype)
     views = Arguments(*views_of(owner, arguments))
-    call = _prepare(request, NUMPY, views, dtype_for(NUMPY, owner, dtype))
 
-    def lending(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
-        y, p, weight, mask, codes = views_of(owner, (y, p, weight, mask, codes))
-        return given_back(owner, call(y, p, weight, mask, codes, extras and lent(owner, extras)))
+    def lending(call: Call) -> Call:
+        def on_views(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
+            y, p, weight, mask, codes = views_of(owner, (y, p, weight, mask, codes))
+            return given_back(
+                owner, call(y, p, weight, mask, codes, extras and lent(owner, extras))
+            )
 
-    return lending
+        return on_views
+
+    return _prepare(request, NUMPY, views, dtype_for(NUMPY, owner, dtype)).wrapped(lending)
 
 
-def _prepare(request: Request, backend: Backend, arguments: Arguments, dtype: Any) -> Call:
+def _prepare(
+    request: Request, backend: Backend, arguments: Arguments, dtype: Any
+) -> Prepared[Call]:
     fitting, arrays = fitting_of(request, backend, arguments), _present(arguments)
     example, frame = fitting(arguments), fitting.frame
     check_frame(request, frame)
@@ -68,24 +76,28 @@ def _prepare(request: Request, backend: Backend, arguments: Arguments, dtype: An
             raise_if_faulty(request, batch, givens)
         return ending(scores, engine, extras)
 
-    if naive or seeks_strays or not fitting.gives_views:
-        return general
-    shortcut = _shortcut(plan, example, arrays, engine, ending.output)
+    is_plain = fitting.gives_views and not (naive or seeks_strays)
+    shortcut = _shortcut(plan, example, arrays, engine, ending.output) if is_plain else None
     if shortcut is None:
-        return general
-    launch, pick = shortcut[0], pick_arguments(fitting, shortcut[1])
+        return Prepared(general)
+    pick = pick_arguments(fitting, shortcut[1])
     is_final, is_scalar = request.spec.single and not ending.averages, ending.is_numpy_scalar
 
-    def direct(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
+    def directly(launch: Launch) -> Call:
         """The same, but a batch is made only where the data proves faulty."""
-        scores = launch(pick((y, p, weight, mask, codes)))
-        if inspects and has_nan(scores, backend):
-            raise_if_faulty(request, fitting((y, p, weight, mask, codes)))
-        if is_final:
-            return scores[()] if is_scalar else scores
-        return ending(scores, engine, extras)
 
-    return direct
+        def direct(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
+            scores = launch(pick((y, p, weight, mask, codes)))
+            if inspects and has_nan(scores, backend):
+                given = Arguments(y, p, weight, mask, codes)
+                raise_if_faulty(request, batch_of(request, backend, given))
+            if is_final:
+                return scores[()] if is_scalar else scores
+            return ending(scores, engine, extras)
+
+        return direct
+
+    return shortcut[0].wrapped(directly)
 
 
 def fitting_of(request: Request, backend: Backend, arguments: Arguments) -> Fitting:
@@ -114,26 +126,33 @@ def pick_arguments(fitting: Fitting, columns: Sequence[Expr]) -> Picker:
     return lambda arguments: pick([*arguments, *members(arguments[0], arguments[1])])
 
 
+def prepare_launch(
+    scan: Scan, batch: Batch, engine: FusedEngine, output: Output, absorbs: bool = False
+) -> Prepared[Launch]:
+    launches = engine.launches(scan, batch, batch.columns, output, absorbs)
+    return Prepared(launches(batch.frame.samples), launches if can_be_resized(batch) else None)
+
+
 def _present(arguments: Arguments) -> list[Array]:
     return [array for array in arguments if array is not None]
 
 
 def _shortcut(
     plan: Plan, batch: Batch, arrays: list[Array], engine: Engine, output: Output
-) -> tuple[Launch, list[Expr]] | None:
+) -> tuple[Prepared[Launch], list[Expr]] | None:
     """A way from the caller's own arrays to the scores, if there is one, and what it takes."""
     codes = [] if batch.codes is None else [GROUPS]
     needs_gradient = batch.backend.needs_gradient(*arrays)
     if len(plan.stages) == 1 and isinstance(engine, FusedEngine) and not (needs_gradient and codes):
         scan = plan.stages[0].scan
-        launch = engine.launcher(scan, batch, batch.columns, output)
+        launch = prepare_launch(scan, batch, engine, output)
         if needs_gradient:
-            launch = with_gradient(launch, plan, batch, engine, output)
+            launch = Prepared(with_gradient(launch.exact, plan, batch, engine, output))
         return launch, [*scan.operands, *codes]
     if needs_gradient or any(map(operator.is_not, batch.columns.values(), arrays)):
         return None
     run = make_runner(plan, batch, engine, output, batch.columns)
-    return lambda arrays: run(arrays)[0], [*batch.columns, *codes]
+    return Prepared(lambda arrays: run(arrays)[0]), [*batch.columns, *codes]
 
 
 def _may_raise(request: Request, backend: Backend, arrays: list[Array]) -> bool:

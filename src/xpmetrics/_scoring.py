@@ -1,25 +1,15 @@
 """The way of one call: convert the arguments, find or prepare the call, run it."""
 
-from collections.abc import Hashable
 from typing import Any
 
-from xpmetrics._cache import remember
 from xpmetrics._calls import Call, check_frame, prepare_call
-from xpmetrics._engines import forced_engine
 from xpmetrics._inputs.arguments import Arguments, gather, holds_dask
-from xpmetrics._inputs.backends import FINGERPRINTS, LATER_FINGERPRINTS, Array, Backend
+from xpmetrics._inputs.backends import Array, Backend
 from xpmetrics._naive import naive_scores
+from xpmetrics._prepared import Prepared, Shelf, fingerprint
 from xpmetrics._request import Extras, Request
 
-_calls: dict[Hashable, Call] = {}
-
-
-def fingerprint(owner: object, y: Any, p: Any, weight: Any, mask: Any, codes: Any) -> Hashable:
-    """Raises LookupError for arguments that must be converted or traced."""
-    key = owner, forced_engine(), FINGERPRINTS[type(y)](y), LATER_FINGERPRINTS[type(p)](p)
-    if weight is None and mask is None and codes is None:
-        return key
-    return key, *[LATER_FINGERPRINTS[type(array)](array) for array in (weight, mask, codes)]
+_calls: Shelf[Call] = Shelf()
 
 
 def score(
@@ -41,8 +31,8 @@ def score(
     try:
         key = fingerprint(request, *arguments)
     except LookupError:
-        return _prepare(request, backend, arguments)(*arguments, extras)
-    call = _calls.get(key) or remember(_calls, key, _prepare(request, backend, arguments))
+        return _prepare(request, backend, arguments).exact(*arguments, extras)
+    call = _calls.find(key) or _calls.keep(key, _prepare(request, backend, arguments))
     return call(*arguments, extras)
 
 
@@ -56,7 +46,7 @@ def _score_lazily(request: Request, given: Arguments, extras: Extras) -> Any:
     return score_chunks(request, data, naive, extras)
 
 
-def _prepare(request: Request, backend: Backend, arguments: Arguments) -> Call:
+def _prepare(request: Request, backend: Backend, arguments: Arguments) -> Prepared[Call]:
     if arguments.groups is None or request.spec.n_groups is not None:
         return prepare_call(request, backend, arguments)
 
@@ -64,7 +54,7 @@ def _prepare(request: Request, backend: Backend, arguments: Arguments) -> Call:
         counted = request.with_groups(_count_groups(backend, codes))
         return score(counted, y, p, weight, mask, codes, extras)
 
-    return counting
+    return Prepared(counting, lambda _: counting)
 
 
 def _count_groups(backend: Backend, codes: Array) -> int:

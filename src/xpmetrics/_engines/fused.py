@@ -14,6 +14,10 @@ from xpmetrics._plan.scan import Scan
 
 # Takes operands, stores, givens, then the codes and the state if any. Returns the scores.
 Launch = Callable[[Sequence[Array]], Array]
+# From the number of samples to the launch.
+Launches = Callable[[int], Launch]
+
+_SIZE_BITS = 4
 
 
 class Axis(NamedTuple):
@@ -23,17 +27,22 @@ class Axis(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A scan over one layout of memory."""
+    """A scan over one layout of memory. A lone sample axis may be a little longer than it says."""
 
     scan: Scan
     backend: Backend
-    frame: Frame
+    result_shape: tuple[int, int]
     dtypes: tuple[str, ...]  # of the operands and stores
     sample_axes: list[Axis]  # outermost first; empty where there is one sample
     result_axes: list[Axis]
     codes: Storage | None
     output: Output
     absorbs: bool
+
+    @property
+    def samples(self) -> int:
+        """For each result, to plan with."""
+        return math.prod(axis.size for axis in self.sample_axes) * self.scan.reads_samples
 
     @property
     def score_dtype(self) -> str:
@@ -47,9 +56,9 @@ class Task(NamedTuple):
 
 
 class FusedEngine(Engine):
-    def __init__(self, name: str, prepare: Callable[[Task], Launch]) -> None:
+    def __init__(self, name: str, prepare: Callable[[Task], Launches]) -> None:
         self.name, self._prepare = name, prepare
-        self._launcher = functools.lru_cache(maxsize=1024)(self._make_launcher)
+        self._launches = functools.lru_cache(maxsize=1024)(self._make_launches)
 
     def launcher(
         self,
@@ -64,12 +73,26 @@ class FusedEngine(Engine):
 
         Stores are rows, unless `store_strides` lays them over the frame as `describe` would say.
         """
+        return self.launches(scan, batch, known, output, absorbs, store_strides)(
+            batch.frame.samples
+        )
+
+    def launches(
+        self,
+        scan: Scan,
+        batch: Batch,
+        known: Known,
+        output: Output,
+        absorbs: bool = False,
+        store_strides: tuple[int, ...] | None = None,
+    ) -> Launches:
+        """Without stores, they also serve other lengths of a lone sample axis, at equal strides."""
         backend = batch.backend
         operands = tuple([backend.describe(known[operand]) for operand in scan.operands])
         codes = None if batch.codes is None else backend.describe(batch.codes)
         if store_strides is not None:
             operands += ((output.dtype, batch.frame.shape, store_strides),) * len(scan.stores)
-        return self._launcher(scan, backend, batch.frame, operands, codes, output, absorbs)
+        return self._launches(scan, backend, batch.frame, operands, codes, output, absorbs)
 
     def bind(self, scan: Scan, batch: Batch, operands: Known, output: Output) -> Bound:
         launch, backend, frame = (
@@ -94,7 +117,7 @@ class FusedEngine(Engine):
         launch = self.launcher(scan, batch, known, output, absorbs=True)
         return launch([*inputs_of(scan, batch, known), state]), state
 
-    def _make_launcher(
+    def _make_launches(
         self,
         scan: Scan,
         backend: Backend,
@@ -103,7 +126,7 @@ class FusedEngine(Engine):
         codes: Description | None,
         output: Output,
         absorbs: bool,
-    ) -> Launch:
+    ) -> Launches:
         storages = [backend.storage(operand) for operand in operands]
         if scan.stores and len(storages) == len(scan.operands):
             dtype = backend.dtype_name(output.dtype)
@@ -124,9 +147,22 @@ class FusedEngine(Engine):
         samples = _joined([axis for axis in axes if not axis.result_stride])
         results = _joined([axis for axis in axes if axis.result_stride])
         storage = None if codes is None else backend.storage(codes)
-        return self._prepare(
-            Task(scan, backend, frame, dtypes, samples, results, storage, output, absorbs)
+        task = Task(
+            scan, backend, frame.result_shape, dtypes, samples, results, storage, output, absorbs
         )
+        if len(samples) != 1:
+            return self._prepare(task)
+        by_size: dict[int, Launches] = {}
+
+        def launches(length: int) -> Launch:
+            # Similar lengths share their plan, which follows from the length alone, as bits must.
+            dropped = max(0, length.bit_length() - _SIZE_BITS)
+            if (size := length >> dropped << dropped) not in by_size:
+                axes = [samples[0]._replace(size=size)]
+                by_size[size] = self._prepare(task._replace(sample_axes=axes))
+            return by_size[size](length)
+
+        return launches
 
 
 def _dense(frame: Frame, order: Sequence[int], itemsize: int) -> tuple[int, ...]:

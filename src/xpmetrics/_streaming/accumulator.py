@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from sys import modules
 from typing import Any, Self
 
-from xpmetrics._cache import remember
 from xpmetrics._calls import check_frame, fitting_of
 from xpmetrics._compiling import DYNAMO, graph_builder, uncompiled
 from xpmetrics._compiling.handles import enrol
@@ -23,11 +22,11 @@ from xpmetrics._inputs.batch import Batch
 from xpmetrics._inputs.frame import SKLEARN_AXIS, Frame, Shape
 from xpmetrics._lending import dtype_for, given_back, lent, views_of
 from xpmetrics._naive import naive_scores
+from xpmetrics._prepared import Shelf, fingerprint
 from xpmetrics._request import DEFAULT_METRICS, Extras, Metrics, Request, parse
 from xpmetrics._scores import Scores
-from xpmetrics._scoring import fingerprint
 from xpmetrics._streaming import checkpoint
-from xpmetrics._streaming.tallies import Tally, new_tally
+from xpmetrics._streaming.tallies import Add, Tally, new_tally
 
 
 class _Bond(enum.Enum):
@@ -70,7 +69,7 @@ class Accumulator:
         self._bond = _Bond.NOTHING
         self._narrow = True  # every batch so far asks for float32 results
         # Prepared calls on the present tally. An update comes with its tally and its narrowness.
-        self._updates: dict[Hashable, tuple[Callable[..., Any], Tally, bool]] = {}
+        self._updates: Shelf[tuple[Add, Tally, bool]] = Shelf()
         self._computes: dict[Hashable, Callable[[], Scores]] = {}
         self._lock = threading.Lock()
         self._handle: Array = None
@@ -212,11 +211,14 @@ class Accumulator:
         self._hold(tally, narrow)
 
         if not inspects and _are_used_in_place(given, gathered, owner):
+
+            def as_update(add: Add) -> tuple[Add, Tally, bool]:
+                take = add if backend is owner else lambda arrays: add(views_of(owner, arrays))
+                return (lambda arrays: finish(take(arrays))) if scored else take, tally, narrow
+
             add = tally.prepare_add(fitting, batch, engine, output if scored else None, givens)
-            take = add if backend is owner else lambda arrays: add(views_of(owner, arrays))
-            shortcut = (lambda arrays: finish(take(arrays))) if scored else take
             with contextlib.suppress(LookupError):
-                remember(self._updates, fingerprint(scored, *given), (shortcut, tally, narrow))
+                self._updates.keep(fingerprint(scored, *given), add.wrapped(as_update))
         return finish(scores) if scored else None
 
     def _gather(self, given: Arguments) -> tuple[Backend, Arguments]:
@@ -280,7 +282,7 @@ class Accumulator:
 
     def _settle(self, tally: Tally | None, bond: _Bond, narrow: bool) -> None:
         if tally is not self._tally:
-            self._updates.clear()
+            self._updates = Shelf()
             self._computes.clear()
         self._tally, self._bond, self._narrow = tally, bond, narrow
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy
 
-from xpmetrics._calls import pick_arguments
+from xpmetrics._calls import pick_arguments, prepare_launch
 from xpmetrics._engines import Engine, FusedEngine, Output, choose_engine, execute
 from xpmetrics._engines.base import Known
 from xpmetrics._engines.portable import absorb_state
@@ -21,6 +21,7 @@ from xpmetrics._plan.graph import STATISTICS, Expr, node, walk
 from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT
 from xpmetrics._plan.rules import ADDITIVE
 from xpmetrics._plan.scan import EVERY_SAMPLE, Sampling, Scan, make_scan
+from xpmetrics._prepared import Prepared
 from xpmetrics._request import Request, is_mergeable
 from xpmetrics._streaming.names import name_of
 
@@ -42,7 +43,7 @@ class Tally(abc.ABC):
 
     def prepare_add(
         self, fitting: Fitting, batch: Batch, engine: Engine, output: Output | None, givens: Known
-    ) -> Add:
+    ) -> Prepared[Add]:
         """`add` for checked arguments that lie in memory as those of this batch do."""
         detach = self.backend.detach
 
@@ -50,7 +51,7 @@ class Tally(abc.ABC):
             detached = [a if a is None else detach(a) for a in arguments]
             return self.add(fitting(detached), engine, output, givens)
 
-        return add
+        return Prepared(add)
 
     @abc.abstractmethod
     def prepare_scores(self, engine: Engine, output: Output, givens: Known) -> Callable[[], Array]:
@@ -138,15 +139,15 @@ class Moments(Tally):
 
     def prepare_add(
         self, fitting: Fitting, batch: Batch, engine: Engine, output: Output | None, givens: Known
-    ) -> Add:
+    ) -> Prepared[Add]:
         request, codes = self.request, [] if batch.codes is None else [GROUPS]
         scan = streaming_scan(request, request.sampling(batch.columns), output is not None)
         needs_more = scan.givens or not fitting.gives_views or (codes and not engine.marks_strays)
         if needs_more or not isinstance(engine, FusedEngine):
             return super().prepare_add(fitting, batch, engine, output, givens)
-        launch = engine.launcher(scan, batch, batch.columns, output or self._no_output, True)
+        launch = prepare_launch(scan, batch, engine, output or self._no_output, absorbs=True)
         pick, state = pick_arguments(fitting, [*scan.operands, *codes]), self.state
-        return lambda arguments: launch((*pick(arguments), state))
+        return launch.wrapped(lambda run: lambda arguments: run((*pick(arguments), state)))
 
     def prepare_scores(self, engine: Engine, output: Output, givens: Known) -> Callable[[], Array]:
         backend, scan = self.backend, _finishing_scan(self.request)
@@ -253,8 +254,8 @@ class Samples(Tally):
 
     def prepare_add(
         self, fitting: Fitting, batch: Batch, engine: Engine, output: Output | None, givens: Known
-    ) -> Add:
-        return lambda arguments: self.add(fitting(arguments), engine, output, givens)
+    ) -> Prepared[Add]:
+        return Prepared(lambda arguments: self.add(fitting(arguments), engine, output, givens))
 
     def prepare_scores(self, engine: Engine, output: Output, givens: Known) -> Callable[[], Array]:
         return functools.partial(self._scores, output, givens)

@@ -22,7 +22,7 @@ from xpmetrics._plan.rules import RUN_LENGTH
 
 # These, then the addresses of the scores and of the launch's arrays. `shared` is 0, or memory with
 # the counts of the tasks claimed and done and, from PARTIALS_AT, each split's states.
-CALL_WORDS = ("job", "shared", "leads")
+CALL_WORDS = ("job", "samples", "shared", "leads")
 PARTIALS_AT = 8  # words
 _HUGE_PAGE = 2**21
 
@@ -37,9 +37,13 @@ class _Kernel:
         function = self.function = Function("kernel", ["ptr"], "i64")
         self.vectors = Vectors(function, variant.width)
         call = function.parameters[0]
-        self.words, shared, leads = call.word(0, "ptr"), call.word(1, "ptr"), call.word(2)
+        self.words, shared, leads = call.word(0, "ptr"), call.word(2, "ptr"), call.word(3)
         job = self.job = Job(*(self.words.word(index) for index in range(len(Job._fields))))
         self.tables = Tables.of(self.program, len(variant.dtypes))
+        self.rows = call.word(1) // job.samples_per_row
+        self.steps, self.ragged = self.rows // job.fold, self.rows % job.fold
+        # In a segment, with a ragged last step as one more.
+        self.run_count = (self.steps + RUN_LENGTH - 1) // RUN_LENGTH + self.ragged.at_most(1)
         memory = self._allocate()
 
         own = function.buffer(2)
@@ -135,7 +139,8 @@ class _Kernel:
         partial_bytes = job.pitch * (8 * len(self.program.a))
         partials += place * job.splits * partial_bytes
         with function.when(~gathers):
-            first, stop = (job.units * (split + end) // job.splits for end in (0, 1))
+            units = self.run_count * job.segments
+            first, stop = (units * (split + end) // job.splits for end in (0, 1))
             reader.open()
             with function.loop(first, stop) as unit:
                 self._read_unit(reader, starts, unit)
@@ -181,15 +186,14 @@ class _Kernel:
                 own.set(following.equals(self.results).choose(0, following))
 
     def _read_unit(self, reader: Scatter | Sweep, starts: list[Value], unit: Value) -> None:
-        function, job = self.function, self.job
-        steps, ragged = job.rows // job.fold, job.rows % job.fold
-        segment, _ = self._locate(starts, unit // job.runs, job.outer_axes, job.segment_axes)
-        step = unit % job.runs * RUN_LENGTH
+        function, job, steps, runs = self.function, self.job, self.steps, self.run_count
+        segment, _ = self._locate(starts, unit // runs, job.outer_axes, job.segment_axes)
+        step = unit % runs * RUN_LENGTH
         # A ragged last step starts early, and ignores the lanes that it reads again.
         is_ragged = step >= steps
-        row = is_ragged.choose(job.rows - job.fold, step * job.fold)
+        row = is_ragged.choose(self.rows - job.fold, step * job.fold)
         length = is_ragged.choose(1, (steps - step).at_most(RUN_LENGTH))
-        repeated = is_ragged.choose((job.fold - ragged) * job.columns, 0)
+        repeated = is_ragged.choose((job.fold - self.ragged) * job.columns, 0)
         with function.loop(0, length, job.chunk) as taken:
             count = (length - taken).at_most(job.chunk)
             start = row + taken * job.fold

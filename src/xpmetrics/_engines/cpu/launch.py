@@ -11,7 +11,7 @@ import numpy
 from xpmetrics._engines.cpu.jit import compile_function
 from xpmetrics._engines.cpu.kernel import CALL_WORDS, PARTIALS_AT, kernel_source
 from xpmetrics._engines.cpu.layout import Variant, lay_out
-from xpmetrics._engines.fused import Launch, Task
+from xpmetrics._engines.fused import Launch, Launches, Task
 from xpmetrics._inputs.backends import Array
 from xpmetrics._threads import enlist, thread_limit
 
@@ -25,7 +25,7 @@ def _kernel(variant: Variant) -> Any:
     return compile_function(kernel_source(variant), "kernel", ctypes.c_int64, ctypes.c_char_p)
 
 
-def prepare(task: Task) -> Launch:
+def prepare(task: Task) -> Launches:
     layout, program = lay_out(task), task.scan.program
     kernel, address = _kernel(layout.variant), task.backend.address
     job = ctypes.create_string_buffer(layout.job)
@@ -37,13 +37,16 @@ def prepare(task: Task) -> Launch:
     job_at = ctypes.addressof(job)
     useful_threads = min(layout.tasks, layout.elements * program.operations // WORK_PER_THREAD)
 
-    def launch_alone(arrays: Sequence[Array], _: object = job) -> Array:
-        scores = allocate()
-        if kernel(pack(job_at, 0, True, score_address(scores), *map(address, arrays))):
-            raise MemoryError
-        return scores
+    def alone(samples: int) -> Launch:
+        def launch(arrays: Sequence[Array], _: object = job) -> Array:
+            scores = allocate()
+            if kernel(pack(job_at, samples, 0, True, score_address(scores), *map(address, arrays))):
+                raise MemoryError
+            return scores
 
-    def launch_shared(arrays: Sequence[Array]) -> Array:
+        return launch
+
+    def launch_shared(samples: int, arrays: Sequence[Array]) -> Array:
         scores = allocate()
         shared = numpy.empty(PARTIALS_AT + layout.partial_words, "int64")
         shared[0] = shared[1] = 0
@@ -53,13 +56,17 @@ def prepare(task: Task) -> Launch:
         held = [scores, *arrays]
 
         def assist(_: object = (held, shared, job)) -> None:
-            kernel(pack(job_at, shared_at, False, *addresses))
+            kernel(pack(job_at, samples, shared_at, False, *addresses))
 
         offer = enlist(assist, min(useful_threads, thread_limit()) - 1 if useful_threads > 1 else 0)
-        if kernel(pack(job_at, shared_at, True, *addresses)):
+        if kernel(pack(job_at, samples, shared_at, True, *addresses)):
             raise MemoryError
         offer.clear()
         held.clear()
         return scores
 
-    return launch_shared if layout.partial_words or useful_threads > 1 else launch_alone
+    if not task.scan.reads_samples:
+        return lambda _: alone(0)
+    if layout.partial_words or useful_threads > 1:
+        return lambda samples: functools.partial(launch_shared, samples)
+    return alone

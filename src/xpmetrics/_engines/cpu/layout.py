@@ -47,16 +47,15 @@ class Variant(NamedTuple):
 class Job(NamedTuple, Generic[T]):
     """The words that lead a job's description. The tables follow, as `Tables` lists them."""
 
-    rows: T
     columns: T
     fold: T
     panels: T  # across the columns
     groups: T
     result_stride: T  # from one lane's result to the next: 0 where the columns are samples too
     results: T
-    runs: T  # in a segment, the ragged last step counted as one more
-    units: T  # runs in all segments
-    splits: T  # of the units among tasks
+    segments: T
+    samples_per_row: T  # in all segments
+    splits: T  # of the runs among tasks
     chunk: T  # steps that a vector takes before the next vector has its turn
     steps_ahead: T  # with `lanes_ahead`, where prefetching starts
     lanes_ahead: T
@@ -94,7 +93,7 @@ class Layout(NamedTuple):
 
 
 def lay_out(task: Task) -> Layout:
-    program, frame = task.scan.program, task.frame
+    program, (groups, outputs) = task.scan.program, task.result_shape
     rows, columns, outer, segments = _assign_axes(task)
     dtypes = (*task.dtypes, task.codes.dtype) if task.codes else task.dtypes
     width = _width(program)
@@ -106,12 +105,12 @@ def lay_out(task: Task) -> Layout:
         for dtype, row, column in zip(dtypes, rows.strides, columns.strides, strict=True)
     )
 
-    steps, ragged = divmod(rows.size, fold)
-    runs = -(-steps // RUN_LENGTH) + bool(ragged) if task.scan.reads_samples else 0
-    units = runs * math.prod(axis.size for axis in segments)
+    steps = rows.size // fold
+    segment_count = math.prod(axis.size for axis in segments)
+    units = -(-steps // RUN_LENGTH) * segment_count
     all_panels = panels * math.prod(axis.size for axis in outer)
-    elements = math.prod(frame.shape) if units else 0
-    pitch = _pitch(frame.result_shape[0] + 1 if task.codes else lanes, width)
+    elements = task.samples * outputs
+    pitch = _pitch(groups + 1 if task.codes else lanes, width)
     partial_words = all_panels * len(program.statistics) * pitch
     # The split follows from the shape alone, so the bits do not depend on the thread count.
     most = min(units, MOST_SPLITS, max(PARTIAL_BYTES // (8 * partial_words), 2 * (all_panels == 1)))
@@ -141,15 +140,14 @@ def lay_out(task: Task) -> Layout:
             # Spare lanes repeat the real ones, as their givens do, so they store the same values.
             words += [offsets[lane % lanes] for lane in range(_pitch(lanes, width))]
     job = Job(
-        rows=rows.size,
         columns=columns.size,
         fold=fold,
         panels=panels,
-        groups=frame.result_shape[0],
-        result_stride=frame.outputs if task.codes else columns.result_stride,
-        results=math.prod(frame.result_shape),
-        runs=runs,
-        units=units,
+        groups=groups,
+        result_stride=outputs if task.codes else columns.result_stride,
+        results=groups * outputs,
+        segments=segment_count,
+        samples_per_row=max(1, task.samples // rows.size),
         splits=splits,
         chunk=chunk,
         steps_ahead=0 if is_one_stream else chunk,
@@ -173,7 +171,7 @@ def lay_out(task: Task) -> Layout:
         spacings,
         task.score_dtype,
         bool(task.codes),
-        frame.result_shape[0] >= MANY_GROUPS,
+        groups >= MANY_GROUPS,
         task.absorbs,
         task.backend.header_offset,
     )

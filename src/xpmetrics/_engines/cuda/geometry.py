@@ -1,6 +1,5 @@
 """Shares a task among threads and blocks. See kernel.cu for the terms."""
 
-import math
 import struct
 from typing import NamedTuple
 
@@ -56,12 +55,11 @@ class Geometry(NamedTuple):
 
 
 def plan_geometry(task: Task, processors: int) -> Geometry:
-    program, frame = task.scan.program, task.frame
+    program, (groups, outputs) = task.scan.program, task.result_shape
     nothing = Axis(1, (0,) * len(task.dtypes), 0)
     result_axes, sample_axes = task.result_axes or [nothing], task.sample_axes or [nothing]
-    results = math.prod(frame.result_shape)
-    samples = frame.samples if task.scan.reads_samples else 0
-    length = -(-samples // frame.result_shape[0])  # of an average group
+    results = groups * outputs
+    length = -(-task.samples // groups)  # of an average group
     enough_blocks = BLOCKS_PER_PROCESSOR * processors
 
     lanes_first = bool(task.codes) or task.distance(sample_axes[-1]) <= task.distance(
@@ -85,7 +83,7 @@ def plan_geometry(task: Task, processors: int) -> Geometry:
         splits = 1  # a second launch would cost more than it saves
     splits = max(1, splits)
 
-    words = [results, frame.outputs, samples]
+    words = [results, outputs]
     for axis in result_axes[::-1] + sample_axes[::-1]:
         words += [axis.size, axis.result_stride, *(axis.strides or (0,))]
     constants = task.scan.constants or (0.0,)

@@ -20,8 +20,9 @@ struct Job {
   State* partials;
   const i64 *order, *starts;  // among groups: the samples sorted by code, and where each group starts
   char* arrays[ARRAYS + GIVENS + 1];  // operands, stores, givens and the running state
+  i64 samples;  // may exceed the size of a lone sample axis
   i64 lanes, lanes_first, splits, gathers;
-  i64 results, outputs, samples;
+  i64 results, outputs;
   Axis result_axes[RESULT_AXES], sample_axes[SAMPLE_AXES];  // innermost first
   double constants[SLOTS(CONSTANTS)];
 };

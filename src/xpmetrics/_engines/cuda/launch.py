@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from xpmetrics._engines.cuda.geometry import Variant, plan_geometry
 from xpmetrics._engines.cuda.source import kernel_source
-from xpmetrics._engines.fused import Launch, Task
+from xpmetrics._engines.fused import Launches, Task
 from xpmetrics._inputs.backends import Array, Backend
 
 
@@ -23,7 +23,7 @@ class Runtime(Hashable, Protocol):
     def launch(self, kernel: Any, blocks: int, splits: int, job: bytes) -> None: ...
 
 
-def start(backend: Backend) -> Callable[[Task], Launch]:
+def start(backend: Backend) -> Callable[[Task], Launches]:
     if backend.name == "torch":
         from xpmetrics._engines.cuda.driver import DriverRuntime
 
@@ -38,19 +38,19 @@ def _kernel(runtime: Runtime, variant: Variant) -> Any:
     return runtime.load(kernel_source(variant))
 
 
-def prepare(runtime: Runtime, task: Task) -> Launch:
+def prepare(runtime: Runtime, task: Task) -> Launches:
     backend, program = task.backend, task.scan.program
     variant, passes, partial_doubles = plan_geometry(task, runtime.processors)
     kernel, address, launch_kernel = _kernel(runtime, variant), runtime.address, runtime.launch
     count = len(task.dtypes) + len(program.givens)
-    pack = struct.Struct(f"{4 + count + task.absorbs}Q{0 if task.absorbs else 8}x").pack
+    pack = struct.Struct(f"{4 + count + task.absorbs}Q{0 if task.absorbs else 8}xq").pack
     # Both come from the library's allocator, which knows about streams and captured graphs.
     allocate_scores = backend.allocator(*task.output) if program.scores else None
     allocate_partials = (
         backend.allocator((partial_doubles,), backend.float) if partial_doubles else None
     )
 
-    def launch(arrays: Sequence[Array]) -> Array:
+    def launch(samples: int, arrays: Sequence[Array]) -> Array:
         with backend.quietly():
             scores = partials = order = starts = None
             if allocate_scores:
@@ -58,18 +58,18 @@ def prepare(runtime: Runtime, task: Task) -> Launch:
             if allocate_partials:
                 partials = allocate_partials()
             if variant.grouped:
-                order, starts = _sorted_by_group(backend, arrays[count], task.frame.result_shape[0])
+                order, starts = _sorted_by_group(backend, arrays[count], task.result_shape[0])
                 arrays = [*arrays[:count], *arrays[count + 1 :]]
             own = [
                 0 if array is None else address(array)
                 for array in (scores, partials, order, starts)
             ]
-            addresses = pack(*own, *map(address, arrays))
+            addresses = pack(*own, *map(address, arrays), samples)
             for blocks, splits, settings in passes:
                 launch_kernel(kernel, blocks, splits, addresses + settings)
         return scores
 
-    return launch
+    return lambda samples: functools.partial(launch, samples * task.scan.reads_samples)
 
 
 def _sorted_by_group(backend: Backend, codes: Array, count: int) -> tuple[Array, Array]:

@@ -150,7 +150,8 @@ class Backend:
     header_offset = 0
 
 
-# For each array type met so far, a function that captures all that a prepared call relies on.
+# For each array type met so far, a function that captures all that a prepared call relies on:
+# a tuple that starts with the dtype and the shape.
 FINGERPRINTS: dict[type, Fingerprint] = {type(None): lambda _: None}
 # The same for a call's other arrays, which need not check again what holds for the whole call.
 LATER_FINGERPRINTS = dict(FINGERPRINTS)
