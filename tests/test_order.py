@@ -7,11 +7,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from xpmetrics._engines import choose_engine, use_engine
+from xpmetrics._engines import Output, choose_engine, use_engine
 from xpmetrics._engines.order import run_steps
+from xpmetrics._engines.runner import make_runner
 from xpmetrics._inputs.backends import NUMPY, backend_of
+from xpmetrics._inputs.batch import Batch
+from xpmetrics._inputs.frame import Frame
 from xpmetrics._plan.graph import constant, node, variable
 from xpmetrics._plan.namespace import Pairs
+from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT, make_plan, make_sampling
 
 X, Y = variable("x", per_sample=True), variable("y", per_sample=True)
 LEVEL = variable("level")
@@ -41,15 +45,31 @@ def library(backend):
     return backend_of(backend.array([0.0]))
 
 
+def run_on_host(steps, x, y=None, weights=None, groups=None, level=None):
+    """The compiled steps, which exist only within a plan. Boolean weights are a mask."""
+    masked = weights is not None and weights.dtype == bool
+    given = {X: x, Y: y, LEVEL: level, MASK if masked else SAMPLE_WEIGHT: weights}
+    known = {name: array for name, array in given.items() if array is not None}
+    sampling = make_sampling([], weighted=SAMPLE_WEIGHT in known, masked=masked, omit=False)
+    plan, (codes, n_groups) = make_plan(steps, sampling), groups or (None, None)
+    batch = Batch(NUMPY, Frame(x.shape, (1,), n_groups), known, codes)
+    output = Output((len(plan.stages[-1].scan.scores), *batch.frame.result_shape), NUMPY.float)
+    runner = make_runner(plan, batch, choose_engine(NUMPY, [x]), output, known)
+    scores, stores = runner([*known.values(), *[codes] * bool(groups)])
+    found = dict(zip(plan.outputs, [*scores[: output.shape[0]], *stores], strict=True))
+    return [found[step] for step in steps]
+
+
 def run(library, steps, x, y=None, weights=None, groups=None, level=None):
-    """`run_steps` from NumPy arrays to NumPy arrays."""
+    """The steps from NumPy arrays to NumPy arrays."""
+    if library is NUMPY and choose_engine(library, [x]).name == "cpu":
+        return run_on_host(steps, x, y, weights, groups, level)
 
     def call(x, y, level, weights, codes):
         grouping = groups and (codes, groups[1])
         values = {key: a for key, a in {X: x, Y: y, LEVEL: level}.items() if a is not None}
         with library.quietly():
-            on_host = library is NUMPY and choose_engine(library, [x]).name == "cpu"
-            return run_steps(library, steps, values, weights, grouping, (), on_host)
+            return run_steps(library, steps, values, weights, grouping)
 
     if library.name == "JAX":  # one program compiles much sooner than its operations one by one
         call = pytest.importorskip("jax").jit(call)
@@ -278,18 +298,20 @@ def test_inputs_are_only_read_whatever_their_strides(engine, weighted):
     rng = np.random.default_rng(7)
     x, y = rng.normal(size=(60, 2)).T[:, ::-2], np.broadcast_to(rng.normal(size=30), (2, 30))
     weights = np.broadcast_to(rng.integers(0, 3, 30), x.shape) if weighted else None
-    before = x.copy()
+    before, dense = [x.copy(), y.copy()], [x.copy(), y.copy()]
     for steps in (STEPS, quantile(0.5), [MEAN_DIFFERENCE]):
         expected = run(NUMPY, steps, x, y, weights)
-        for values, disposable in (({X: x, Y: y}, ()), ({X: x.copy(), Y: y.copy()}, {X, Y})):
-            found = run_steps(NUMPY, steps, values, weights, None, disposable, on_host=True)
-            for a, b in zip(found, expected, strict=True):
-                np.testing.assert_allclose(a, b, rtol=1e-14)
-    np.testing.assert_array_equal(x, before)
+        for columns in ((x, y), dense):
+            for step, a, b in zip(
+                steps, run_on_host(steps, *columns, weights), expected, strict=True
+            ):
+                kept = weights != 0 if weighted and step.per_sample else ...
+                np.testing.assert_allclose(a[kept], b[kept], rtol=1e-14)
+    np.testing.assert_array_equal([x, y, *dense], before * 2)
 
 
 def torch_steps(steps, x, weights=None, groups=None):
-    return run_steps(backend_of(x), steps, {X: x, Y: x * x}, weights, groups, ())
+    return run_steps(backend_of(x), steps, {X: x, Y: x * x}, weights, groups)
 
 
 @pytest.mark.parametrize("grouped", [False, True])
@@ -344,7 +366,7 @@ def test_jax_gradient():
 
     def total(x):
         steps = [*quantile(0.5), MEAN_DIFFERENCE, RANK]
-        return sum(r[0, 0] for r in run_steps(backend_of(x), steps, {X: x}, weights, None, ()))
+        return sum(r[0, 0] for r in run_steps(backend_of(x), steps, {X: x}, weights, None))
 
     gradients = jax.jit(jax.vmap(jax.grad(total)))(jax.numpy.stack([x, -x]))
     np.testing.assert_allclose(gradients[:, 0], [[1.5, -0.375, 0, 0.875], [0.5, 0.375, 0, 1.125]])

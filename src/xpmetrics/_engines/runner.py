@@ -1,24 +1,22 @@
 """Runs a plan, stage by stage, on any engine."""
 
+import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from xpmetrics._engines.base import Bound, Engine, Known, Output
+from xpmetrics._engines.recipe import Picker, Recipe, picker
 from xpmetrics._inputs.backends import NUMPY, Array
 from xpmetrics._inputs.batch import Batch
 from xpmetrics._plan.graph import Expr
-from xpmetrics._plan.plan import Plan, Stage
+from xpmetrics._plan.plan import Plan, make_plan, step_inputs
+from xpmetrics._plan.scan import Scan
 
-Picker = Callable[[Sequence[Array]], Sequence[Array]]
+__all__ = ["Picker", "Runner", "make_runner", "picker"]
+
 # From the known arrays, then the codes if any, to the last stage's scores and stores.
 Runner = Callable[[Sequence[Array]], tuple[Array, Sequence[Array]]]
-
-
-def picker(places: Sequence[int]) -> Picker:
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def make_runner(plan: Plan, batch: Batch, engine: Engine, output: Output, known: Known) -> Runner:
@@ -28,11 +26,14 @@ def make_runner(plan: Plan, batch: Batch, engine: Engine, output: Output, known:
     # Between kernels NumPy's calls cost a third of torch's, and its sorts are far faster.
     can_lend = engine.name == "cpu" and backend is not NUMPY and len(plan.stages) > 1
     if not (can_lend and (has_steps or all(map(backend.is_viewable, known.values())))):
-        return backend.compiled(_Stages(plan, batch, engine, output, known))
+        kind = _HostStages if has_steps and engine.name == "cpu" else _Stages
+        return backend.compiled(kind(batch, engine, known).runner(plan, output))
 
     output = Output(output.shape, NUMPY.xp.dtype(backend.dtype_name(output.dtype)))
     view, adopt = backend.view_in_numpy, backend.xp.from_numpy
-    run = _Stages(plan, batch._replace(backend=NUMPY), engine, output, known)
+    known = {name: view(array) for name, array in known.items()}
+    codes = None if batch.codes is None else view(batch.codes)
+    run = make_runner(plan, Batch(NUMPY, batch.frame, known, codes), engine, output, known)
 
     def run_in_numpy(arrays: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
         scores, stores = run([*map(view, arrays)])
@@ -42,94 +43,113 @@ def make_runner(plan: Plan, batch: Batch, engine: Engine, output: Output, known:
 
 
 class _Stages:
-    """Each stage picks its inputs from one growing list of values, and appends what it finds."""
+    """Writes the recipe of a plan. Its calls must not refer to this object, which holds data."""
 
-    def __init__(
-        self, plan: Plan, batch: Batch, engine: Engine, output: Output, known: Known
-    ) -> None:
-        codes = [] if batch.codes is None else [len(known)]
-        batch = batch._replace(columns={}, codes=None)  # a runner must not keep the data alive
-        names: list[Expr | None] = [*known, *[None] * len(codes)]
-        self._stages = []
-        for stage in plan.stages:
-            shape = (len(stage.scan.scores), *batch.frame.result_shape)
-            wanted = output if stage is plan.stages[-1] else Output(shape, batch.backend.float)
-            self._stages.append(
-                _Stage(stage, batch, engine, wanted, names, codes, plan.sampling.weight)
-            )
-        self._last = self._stages.pop()
+    def __init__(self, batch: Batch, engine: Engine, known: Known) -> None:
+        self._batch, self._engine, self._known = batch._replace(columns={}), engine, dict(known)
+        self._codes = [] if batch.codes is None else [len(known)]
+        self._recipe = Recipe(len(known) + len(self._codes))
+        self._places = {name: place for place, name in enumerate(known)}
 
-    def __call__(self, arrays: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
-        values = list(arrays)
-        for stage in self._stages:
-            stage.advance(values)
-        return self._last.scan(values)
+    def runner(self, plan: Plan, output: Output) -> Runner:
+        places = self._places
+        for scan, steps in plan.stages[:-1]:
+            stores = self._add_scan(scan) if scan.scores or scan.stores else {}
+            if steps:
+                results = self._add_steps(plan, steps, places | stores, stores)
+                places |= zip(steps, results, strict=True)
+        last = plan.stages[-1].scan
+        return self._recipe.finish(self._bind(last, output), self._arguments(last))
 
+    def _arguments(self, scan: Scan) -> list[int]:
+        return [self._places[name] for name in (*scan.operands, *scan.givens)] + self._codes
 
-class _Stage:
-    def __init__(
-        self,
-        stage: Stage,
-        batch: Batch,
-        engine: Engine,
-        output: Output,
-        names: list[Expr | None],
-        codes: list[int],
-        weight: Expr,
-    ) -> None:
-        """`names` says what the values before this stage are. Its own are appended."""
-        scan, self._steps = stage
-        self._scan, self._batch, self._engine, self._output = scan, batch, engine, output
-        self._codes, self._weight = codes, weight
-        places = {name: place for place, name in enumerate(names)}
-        self._pick = picker([places[name] for name in (*scan.operands, *scan.givens)] + codes)
+    def _add_scan(self, scan: Scan) -> dict[Expr, int]:
+        """Return the places of its stores, which only the steps that follow read."""
+        backend, count = self._batch.backend, len(scan.scores)
+        bound = self._bind(scan, Output((count, *self._batch.frame.result_shape), backend.float))
+        unstack = backend.unstack if count else lambda _: ()
+        if backend is NUMPY and count:  # an array's iterator ends by raising an error
+            unstack = operator.itemgetter(*range(count)) if count > 1 else lambda table: (table,)
+
+        def run(*arrays: Array) -> Sequence[Array]:
+            scores, stores = bound(arrays)
+            return *unstack(scores), *stores
+
+        results = self._recipe.call(run, self._arguments(scan), count + len(scan.stores))
+        self._places |= zip(scan.scores, results, strict=False)
+        return dict(zip(scan.stores, results[count:], strict=True))
+
+    def _bind(self, scan: Scan, output: Output) -> Bound:
+        batch, engine = self._batch, self._engine
+        if engine.name == "cpu":
+            return engine.bind(scan, batch, self._known, output)
         # A step's result is dense, but its dtype is the step's choice.
-        self._varying = [places[name] for name in scan.operands if name.op != "variable"]
-        self._bound: dict[tuple[Any, ...], Bound] = {}
+        varying = [index for index, name in enumerate(scan.operands) if name.op != "variable"]
+        batch, grouped = batch._replace(codes=None), bool(self._codes)
+        by_dtypes: dict[tuple[Any, ...], Bound] = {}
 
-        names += scan.scores
-        places = {name: place for place, name in enumerate(names)}
-        args = {arg: None for step in self._steps for arg in step.args if arg.op != "constant"}
-        self._step_inputs = [(arg, places[arg]) for arg in args if arg not in set(scan.stores)]
-        self._disposable = set(scan.stores) - {weight}
-        names += self._steps
-        if self._steps:
-            from xpmetrics._engines.order import run_steps  # loaded only for metrics that sort
+        def run(arrays: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
+            key = tuple([arrays[index].dtype for index in varying]) if varying else ()
+            if key not in by_dtypes:
+                known = dict(zip(scan.operands, arrays, strict=False))
+                example = batch._replace(codes=arrays[-1] if grouped else None)
+                by_dtypes[key] = engine.bind(scan, example, known, output)
+            return by_dtypes[key](arrays)
 
-            self._run_steps = run_steps
+        return run
 
-    def scan(self, values: list[Array]) -> tuple[Array, Sequence[Array]]:
-        arrays = self._pick(values)
-        key = tuple([values[place].dtype for place in self._varying]) if self._varying else ()
-        if key not in self._bound:
-            known = dict(zip(self._scan.operands, arrays, strict=False))
-            batch = self._batch._replace(codes=arrays[-1] if self._codes else None)
-            self._bound[key] = self._engine.bind(self._scan, batch, known, self._output)
-        return self._bound[key](arrays)
+    def _add_steps(
+        self, plan: Plan, steps: Sequence[Expr], places: Mapping[Expr, int], stored: Container[Expr]
+    ) -> list[int]:
+        from xpmetrics._engines.order.steps import run_steps  # loaded only for metrics that sort
 
-    def advance(self, values: list[Array]) -> None:
-        batch, stores = self._batch, self._scan.stores
-        backend, terms = batch.backend, {}
-        if self._scan.scores or stores:
-            scores, rows = self.scan(values)
-            if self._scan.scores:
-                values += backend.unstack(scores)
-            terms = dict(zip(stores, rows, strict=True))
-        if not self._steps:
-            return
-        groups = (values[self._codes[0]], batch.frame.result_shape[0]) if self._codes else None
-        with backend.quietly():
-            for name, place in self._step_inputs:
-                terms[name] = batch.as_rows(values[place]) if name.per_sample else values[place]
-            results = self._run_steps(
-                backend,
-                self._steps,
-                terms,
-                terms.get(self._weight),
-                groups,
-                self._disposable,
-                self._engine.name == "cpu",
-            )
-            for step, result in zip(self._steps, results, strict=True):
-                dense = backend.dense(result)
-                values.append(batch.from_rows(dense) if step.per_sample else dense)
+        batch, weight = self._batch._replace(codes=None), plan.sampling.weight
+        backend, n_groups = batch.backend, self._codes and batch.frame.result_shape[0]
+        names = {e: None for s in steps for e in step_inputs(s, plan.sampling) if e in places}
+
+        def run(*arrays: Array) -> list[Array]:
+            with backend.quietly():
+                terms = {
+                    name: batch.as_rows(array) if name.per_sample and name not in stored else array
+                    for name, array in zip(names, arrays, strict=False)
+                }
+                groups = (arrays[-1], n_groups) if n_groups else None
+                found = map(
+                    backend.dense, run_steps(backend, steps, terms, terms.get(weight), groups)
+                )
+                pairs = zip(steps, found, strict=True)
+                return [batch.from_rows(array) if s.per_sample else array for s, array in pairs]
+
+        return self._recipe.call(run, [places[name] for name in names] + self._codes, len(steps))
+
+
+class _HostStages(_Stages):
+    """Steps as compiled loops. Like the kernels, they take no more than an array's address."""
+
+    def runner(self, plan: Plan, output: Output) -> Runner:
+        from xpmetrics._engines.order.host import HostSteps
+
+        frame, codes = self._batch.frame, self._codes[0] if self._codes else None
+        self._steps = HostSteps(self._recipe, frame, plan.sampling, codes)
+        self._rows = self._batch.from_rows(NUMPY.xp.empty((frame.outputs, frame.samples)))
+        layout = NUMPY.storage(NUMPY.describe(self._rows))
+        copied = frozenset(
+            name
+            for name, array in self._known.items()
+            if name.per_sample and NUMPY.storage(NUMPY.describe(array)) != layout
+        )
+        return super().runner(_host_plan(plan, copied), output)
+
+    def _add_steps(
+        self, plan: Plan, steps: Sequence[Expr], places: Mapping[Expr, int], stored: Container[Expr]
+    ) -> list[int]:
+        self._known |= {step: self._rows for step in steps if step.per_sample}
+        return self._steps.add(steps, places, stored)
+
+
+@functools.lru_cache(maxsize=256)
+def _host_plan(plan: Plan, copied: frozenset[Expr]) -> Plan:
+    from xpmetrics._engines.order.host import step_inputs
+
+    return make_plan(plan.outputs, plan.sampling, step_inputs, copied)

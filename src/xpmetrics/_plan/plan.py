@@ -1,7 +1,7 @@
 """Arranges expressions into the fewest passes over the data, with order steps between them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from xpmetrics._plan.graph import (
@@ -33,6 +33,11 @@ class Plan(NamedTuple):
     stages: tuple[Stage, ...]
     sampling: Sampling
 
+    @property
+    def outputs(self) -> tuple[Expr, ...]:
+        last = self.stages[-1].scan
+        return *last.scores, *last.stores
+
 
 def make_sampling(data: Sequence[Expr], *, weighted: bool, masked: bool, omit: bool) -> Sampling:
     """A negative weight becomes NaN, which spoils the total weight and with it every score."""
@@ -59,7 +64,17 @@ def passes_before(outputs: Sequence[Expr]) -> dict[Expr, int]:
     return depth
 
 
-def make_plan(outputs: Sequence[Expr], sampling: Sampling) -> Plan:
+def step_inputs(step: Expr, sampling: Sampling) -> list[Expr]:
+    return [*step.args, sampling.weight]
+
+
+def make_plan(
+    outputs: Sequence[Expr],
+    sampling: Sampling,
+    inputs_of: Callable[[Expr, Sampling], list[Expr]] = step_inputs,
+    copied: Container[Expr] = (),
+) -> Plan:
+    """A scan stores what its steps read and lack, and the columns that they want `copied`."""
     depth = passes_before(outputs)
     statistics = [e for e in depth if e.op in STATISTICS]
     steps = [e for e in depth if e.op in STEPS]
@@ -79,9 +94,8 @@ def make_plan(outputs: Sequence[Expr], sampling: Sampling) -> Plan:
         if level == last:
             writes = list(outputs)
         else:
-            inputs = [arg for step in follow for arg in step.args]
-            inputs += [sampling.weight] if follow else []
-            unknown = (e for e in inputs if e.op != "constant" and not is_known(e))
+            inputs = [e for step in follow for e in inputs_of(step, sampling) if e.op != "constant"]
+            unknown = (e for e in inputs if e in copied or not is_known(e))
             writes = list(dict.fromkeys([*gather, *unknown]))
         stores = [e for e in writes if e.per_sample]
         scores = [e for e in writes if not e.per_sample]

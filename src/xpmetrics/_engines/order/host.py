@@ -1,146 +1,169 @@
-"""Faster steps for ungrouped columns in host memory, where values can be read and overwritten."""
+"""The steps in host memory, as calls of compiled loops that are chosen once for a shape.
 
-import bisect
+They read dense rows of doubles, in which NaN stands for a deleted sample.
+"""
+
 import functools
 import math
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import numpy
 
-from xpmetrics._cache import cached_property
-from xpmetrics._engines.cpu.threads import run_together, thread_limit
-from xpmetrics._engines.order import loops
-from xpmetrics._engines.order.arrays import as_float, take
-from xpmetrics._engines.order.compiled import LONG, row_shares
-from xpmetrics._engines.order.portable import Column, quantile_places
-from xpmetrics._engines.order.segments import Segments
-from xpmetrics._inputs.backends import NUMPY, Array
-
-_BLOCK = 2**15  # temporaries of this length stay in the cache
-_MARGIN = 0.02  # seven standard errors of the level of a median estimated from one block
+from xpmetrics._engines.order import grouping, selection, walks
+from xpmetrics._engines.order.compiled import Extent, Loop
+from xpmetrics._engines.order.sorting import bind_order, sort_rows
+from xpmetrics._engines.recipe import Recipe
+from xpmetrics._inputs.backends import Array
+from xpmetrics._inputs.frame import Frame
+from xpmetrics._plan.graph import Expr, where
+from xpmetrics._plan.namespace import Pairs
+from xpmetrics._plan.scan import EVERY_SAMPLE, Sampling
 
 
-class HostColumn(Column):
-    """A column of NumPy arrays."""
-
-    @cached_property
-    def _scratch(self) -> tuple[Array, list[int]]:
-        """Values that may be reordered, and the places that hold their final value already."""
-        values = self._values
-        if not self.disposable:
-            values = numpy.array(as_float(NUMPY, values), order="C")
-        return values, [-1, values.shape[1]]
-
-    @cached_property
-    def _sorting(self) -> tuple[Array, Array]:
-        """NumPy sorts up to seven times faster than it argsorts, so sort keys that hold places."""
-        values = numpy.ascontiguousarray(self._values if self._plain else self.keys, float)
-        order, begins = numpy.empty(values.shape, numpy.int64), numpy.empty(values.shape, bool)
-        lossy = numpy.count_nonzero(loops.pack(values, order))
-        _sort(order)
-        if not numpy.count_nonzero(loops.unpack(order, begins, values if lossy else None)):
-            return order, begins
-        order = numpy.argsort(values, stable=self._refining)
-        return order, self.segments.changes(take(NUMPY, values, order))
-
-    @cached_property
-    def order(self) -> Array:
-        return self._sorting[0]
-
-    @cached_property
-    def begins(self) -> Array:
-        return self._sorting[1]
-
-    @property
-    def _loop_weights(self) -> Array | None:
-        return None if self._plain else numpy.ascontiguousarray(self.weights)
-
-    def quantile(self, level: float | Array) -> tuple[Array, Array]:
-        if isinstance(level, float):
-            if self._weights is None:
-                return self._select(*quantile_places(level, self.segments.size))
-            if self.segments.size >= 4 * _BLOCK:
-                rows = zip(self._values, self._weights, strict=True)
-                low, high = numpy.array([_narrowed_quantile(*row, level) for row in rows]).T
-                return low[:, None], high[:, None]
-        return super().quantile(level)
-
-    def _select(self, low: int, high: int) -> tuple[Array, Array]:
-        values, settled = self._scratch
-        after = bisect.bisect_left(settled, low)
-        if settled[after] != low:
-            start = settled[after - 1] + 1
-            values[:, start : settled[after]].partition(low - start)
-            settled.insert(after, low)
-        found = values[:, low, None]
-        if high == low:
-            return found, found
-        # NumPy selects two places ten times more slowly than one.
-        return found, numpy.minimum.reduce(values[:, high : settled[after + 1] + 1], 1)[:, None]
-
-    def rank(self) -> Array:
-        order, begins = self._sorting
-        ranks = numpy.empty(order.shape)
-        loops.rank(begins, self._loop_weights, order, ranks)
-        return ranks
-
-    def mean_difference(self) -> Array:
-        if self._plain:
-            values = self._scratch[0]
-            _sort(values)
-            total = loops.spanned_gaps(NUMPY.widen(values))
-            if not numpy.count_nonzero(numpy.isnan(total)):  # as the loop makes of inf
-                return total * (2 / self.segments.size**2)
-        return super().mean_difference()
-
-    def _untied(self, begins: Array) -> Array:
-        return loops.untied(numpy.ascontiguousarray(begins), self._loop_weights)
-
-    def _run_numbers(self) -> Array:
-        numbers = numpy.empty(self.begins.shape, numpy.int64)
-        loops.number_runs(self.begins, numbers)
-        return numbers
-
-    def _inversions(self, numbers: Array) -> Array:
-        numbers, spare = numpy.ascontiguousarray(numbers), numpy.empty(numbers.shape, numpy.int64)
-        if self._plain:
-            return loops.inversions(numbers, spare, None, None)
-        weights = numpy.array(self.weights, order="C")
-        return loops.inversions(numbers, spare, weights, numpy.empty(numbers.shape))
+def step_inputs(step: Expr, sampling: Sampling) -> list[Expr]:
+    """What the loops of a step read: its arguments, then the weight."""
+    keep, weight = sampling
+    if sampling is EVERY_SAMPLE or step.op == "previous":  # which passes on a NaN that is kept
+        return [*step.args, weight]
+    args = [where(keep, arg, math.nan) if arg.per_sample else arg for arg in step.args]
+    return [*args, EVERY_SAMPLE.weight if weight is where(keep, 1, 0) else weight]
 
 
-def _sort(rows: Array) -> None:
-    """Sort in place. Once a row is partitioned, its halves can go to different threads."""
-    if rows.size < LONG:
-        rows.sort()
-        return
-    pieces = [rows[share] for share in row_shares(len(rows))]
-    while 2 * len(pieces) <= thread_limit() and pieces[0].size >= LONG:
-        run_together([functools.partial(p.partition, p.shape[1] // 2) for p in pieces])
-        pieces = [half for p in pieces for half in numpy.split(p, [p.shape[1] // 2], axis=1)]
-    run_together([piece.sort for piece in pieces])
+class HostSteps:
+    """Adds steps to a recipe. They share their grouping and sorting."""
+
+    def __init__(self, recipe: Recipe, frame: Frame, sampling: Sampling, codes: int | None) -> None:
+        self._recipe, self._sampling = recipe, sampling
+        self._segments = Extent(frame.outputs, frame.samples, frame.n_groups or 1)
+        self._rows = Extent(frame.outputs, frame.samples)
+        self._done: dict[tuple[object, ...], list[int]] = {}
+        self._like_rows = functools.partial(numpy.empty, self._rows[:2])
+        self._like_results = functools.partial(numpy.empty, frame.result_shape)
+        self._whole = recipe.constant(numpy.array([0, frame.samples], numpy.int64))
+        self._n_groups = recipe.constant(numpy.array([self._segments.groups], numpy.int64))
+        self._codes = None if codes is None else recipe.call(_as_words, [codes])[0]
+
+    def add(
+        self, steps: Sequence[Expr], places: Mapping[Expr, int], stored: Container[Expr]
+    ) -> list[int]:
+        """Return the place of each result: rows, or a summary. What is `stored` may be changed."""
+        inputs = [step_inputs(step, self._sampling) for step in steps]
+        results = []
+        for step, (term, *others) in zip(steps, inputs, strict=True):
+            values, weights = places[term], places.get(others[-1])
+            if step.op == "previous":
+                arguments = self._codes, self._n_groups, values, weights
+                results += self._by_row(grouping.previous, *arguments)
+                continue
+            values, weights = (
+                self._grouped(values),
+                None if weights is None else self._grouped(weights),
+            )
+            if step.op == "quantile":
+                low, high = self._quantile(values, weights, others[0], places)
+                results.append(low if step.detail == "low" else high)
+            elif step.op == "rank":
+                results.append(self._rank(values, weights))
+            elif step.op == "pairs":
+                parts = self._pairs(values, self._grouped(places[others[0]]), weights)
+                results.append(parts[Pairs._fields.index(step.detail)])
+            else:
+                is_spare = term in stored and sum(e is term for read in inputs for e in read) == 1
+                results.append(self._mean_difference(values, weights, is_spare))
+        return results
+
+    def _quantile(
+        self, values: int, weights: int | None, level: Expr, places: Mapping[Expr, int]
+    ) -> list[int]:
+        if level.op != "constant":
+            return self._summaries(selection.quantile, 2, values, weights, places[level], None)
+        key = "level", level.detail
+        if key not in self._done:
+            self._done[key] = [self._recipe.constant(numpy.array([level.detail]))]
+        return self._summaries(selection.quantile, 2, values, weights, None, *self._done[key])
+
+    def _rank(self, values: int, weights: int | None) -> int:
+        arguments = self._bounds(), self._order(values), weights
+        (ranks,) = self._run(walks.rank, self._segments, arguments, [self._like_rows])
+        return self._grouped(ranks, backward=True)
+
+    def _pairs(self, first: int, second: int, weights: int | None) -> list[int]:
+        orders = self._order(first), self._order(second)
+        runs = [self._summaries(walks.count_runs, 2, order, weights) for order in orders]
+        untied, distinct = zip(*runs, strict=True)
+        return [*self._summaries(walks.surplus, 1, *orders, weights), *untied, *distinct]
+
+    def _mean_difference(self, values: int, weights: int | None, is_spare: bool) -> int:
+        order = None
+        if weights is not None or self._codes is not None:
+            order = self._order(values)
+        else:
+            sort = _sorted if is_spare else functools.partial(_sorted_copy, self._rows[:2])
+            (values,) = self._recipe.call(sort, [values])
+        return self._summaries(walks.mean_difference, 1, values, order, weights)[0]
+
+    def _order(self, values: int) -> int:
+        if (key := ("order", values)) not in self._done:
+            sort = bind_order(self._segments, grouped=self._codes is not None)
+            self._done[key] = self._recipe.call(sort, [self._bounds(), values])
+        return self._done[key][0]
+
+    def _bounds(self) -> int:
+        if self._codes is None:
+            return self._whole
+        allocate = functools.partial(numpy.empty, self._segments.groups + 1, numpy.int64)
+        arguments = self._whole, self._codes, self._n_groups
+        return self._run(grouping.find_bounds, self._rows._replace(rows=1), arguments, [allocate])[
+            0
+        ]
+
+    def _grouped(self, rows: int, *, backward: bool = False) -> int:
+        if self._codes is None:
+            return rows
+        direction = self._whole if backward else None
+        arguments = self._codes, self._n_groups, self._bounds(), direction, rows
+        return self._by_row(grouping.regroup, *arguments)[0]
+
+    def _by_row(self, loop: Loop, *arguments: int | None) -> list[int]:
+        """Run a loop that makes rows, with a word of working memory for each group."""
+        room = self._segments.groups
+        return self._run(loop, self._rows, (self._whole, *arguments), [self._like_rows], room)
+
+    def _summaries(self, loop: Loop, count: int, *arguments: int | None) -> list[int]:
+        allocators = [self._like_results] * count
+        return self._run(loop, self._segments, (self._bounds(), *arguments), allocators)
+
+    def _run(
+        self,
+        loop: Loop,
+        extent: Extent,
+        arguments: Sequence[int | None],
+        allocators: Sequence[Callable[[], Array]],
+        room: int = 0,
+    ) -> list[int]:
+        """Call a loop, at most once, on the bounds, other arguments and new arrays to fill."""
+        if (key := (loop, *arguments)) not in self._done:
+            present = *[place is not None for place in arguments[1:]], *[True] * len(allocators)
+            run = loop.bind(extent, present, room)
+
+            def fill(*arrays: Array) -> list[Array]:
+                results = [allocate() for allocate in allocators]
+                run(*arrays, *results)
+                return results
+
+            given = [place for place in arguments if place is not None]
+            self._done[key] = self._recipe.call(fill, given, len(allocators))
+        return self._done[key]
 
 
-def _narrowed_quantile(values: Array, weights: Array, level: float) -> Array:
-    """Sort only the samples near an estimate. Those on each side of them act as one sample."""
+def _as_words(codes: Array) -> tuple[Array]:
+    return (numpy.ascontiguousarray(codes, numpy.int64),)
 
-    def bounds(values: Array, weights: Array, *levels: float) -> Array:
-        column = HostColumn(Segments(NUMPY, len(values)), values[None], weights[None])
-        return numpy.ravel([Column.quantile(column, level) for level in levels])
 
-    values, step = as_float(NUMPY, values), len(values) // _BLOCK
-    around = max(level - _MARGIN, 0.0), min(level + _MARGIN, 1.0)
-    start, _, _, stop = bounds(values[::step], weights[::step], *around)
-    pieces = []
-    for offset in range(0, len(values), _BLOCK):
-        block = numpy.ascontiguousarray(values[offset : offset + _BLOCK])
-        mass = numpy.ascontiguousarray(weights[offset : offset + _BLOCK], float)
-        below, above = block < start, block > stop
-        near = numpy.flatnonzero(below == above)
-        pieces.append((block[near], mass[near], (mass * below).sum(), (mass * above).sum()))
-    near_values, near_weights, *sides = zip(*pieces, strict=True)
-    found = bounds(
-        numpy.concatenate([[-math.inf, math.inf], *near_values]),
-        numpy.concatenate([numpy.sum(sides, axis=1), *near_weights]),
-        level,
-    )
-    return bounds(values, weights, level) if numpy.isinf(found).any() else found
+def _sorted(rows: Array) -> tuple[Array]:
+    sort_rows(rows)
+    return (rows,)
+
+
+def _sorted_copy(shape: tuple[int, ...], values: Array) -> tuple[Array]:
+    return _sorted(values.reshape(shape).copy())

@@ -31,8 +31,6 @@ def quantile_places(level: float, count: int) -> tuple[int, int]:
 class Column:
     """One term, sorted at most once. Deleted samples become NaN, and so come last in a group."""
 
-    disposable = False  # whether the values may be reordered where they are
-
     def __init__(
         self, segments: Segments, values: Array, weights: Array | None, *, refining: bool = False
     ) -> None:

@@ -1,0 +1,202 @@
+"""Compiled walks along sorted segments. An order is what sorting.py makes."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+
+from xpmetrics._engines.cpu.ir import Function, Value
+from xpmetrics._engines.order.compiled import Row, Segment, for_each_segment
+from xpmetrics._engines.order.reals import (
+    Cell,
+    Real,
+    Reals,
+    Sum,
+    add_with_error,
+    constant,
+    real,
+)
+
+_BITS = 3
+_FAN = 2**_BITS  # doubles in a cache line
+_AHEAD = 16  # samples
+
+
+def _trimmed(size: Value, is_missing: Callable[[Value], Value]) -> Value:
+    """The size without the missing items at the end."""
+    left = size.function.variable(size)
+    with size.function.repeat() as leave_if:
+        leave_if(left.get().equals(0))
+        leave_if(~is_missing(left.get() - 1))
+        left.set(left.get() - 1)
+    return left.get()
+
+
+class _Sorted:
+    """The kept samples of a segment, by their positions in its order."""
+
+    def __init__(self, segment: Segment, order: Value, weights: Value | None) -> None:
+        self._function, self._order = segment.function, segment.words(order)
+        self._weights = segment.reals(weights) if weights else None
+        self.size = _trimmed(segment.size, lambda position: self._order[position] < 0)
+
+    def place(self, position: Value) -> Value:
+        return self._order[position] >> 1
+
+    def weight(self, position: Value) -> Real:
+        return self._weights[self.place(position)] if self._weights else constant(self._function, 1)
+
+    @contextlib.contextmanager
+    def runs(self) -> Iterator[tuple[Value, Value, Real, Real]]:
+        """Loop over the runs, with their start and stop, the weight before them and their own."""
+        f, whole = self._function, not self._weights
+        position, before = f.variable(0), Sum(f, whole=whole)
+        with f.repeat() as leave_if:
+            start, own = position.get(), Sum(f, whole=whole)
+            leave_if(start >= self.size)
+            with f.repeat() as end_run_if:
+                own.add(self.weight(position.get()))
+                position.set(position.get() + 1)
+                end_run_if(position.get() >= self.size)
+                end_run_if((self._order[position.get()] & 1).differs(0))
+            yield start, position.get(), before.get(), own.get()
+            before.add(own.get())
+
+
+@for_each_segment()
+def rank(segment: Segment, _: Value, order: Value, weights: Value | None, ranks: Value) -> None:
+    samples, out = _Sorted(segment, order, weights), segment.reals(ranks)
+    with samples.runs() as (start, stop, before, own):
+        middle = before + own * 0.5
+        with segment.function.loop(start, stop) as position:
+            out[samples.place(position)] = middle
+
+
+@for_each_segment()
+def mean_difference(
+    segment: Segment, _: Value, rows: Value, order: Value | None, weights: Value | None, out: Value
+) -> None:
+    """Without an order the values are sorted. No term is negative, so nothing cancels."""
+    f, values = segment.function, segment.reals(rows)
+    samples = _Sorted(segment, order, weights) if order else None
+    size = samples.size if samples else _trimmed(segment.size, lambda p: values[p].is_nan())
+
+    def value(position: Value) -> Real:
+        return values[samples.place(position) if samples else position]
+
+    total = real(size)
+    if samples and weights:
+        weight_sum = Sum(f)
+        with f.loop(0, size) as position:
+            weight_sum.add(samples.weight(position))
+        total = weight_sum.get()
+    segment.result(out)[0] = constant(f, 0)
+    with f.when(size > 0):
+        first, unit = value(f.value(0)), constant(f, 1) / total
+        before, distances, pairs, previous = Sum(f), Sum(f), Sum(f), Cell(first)
+        with f.loop(0, size) as position:
+            x, share = value(position), samples.weight(position) * unit if samples else unit
+            distances.add((x - previous.get()) * before.get())  # to all the smaller samples
+            pairs.add(distances.get() * share)
+            before.add(share)
+            previous.set(x)
+        span = previous.get() - first
+        mean = (pairs.get() * 2).where(span < math.inf, math.inf)
+        segment.result(out)[0] = mean.where(span > 0, 0)
+
+
+@for_each_segment()
+def count_runs(
+    segment: Segment,
+    _: Value,
+    order: Value,
+    weights: Value | None,
+    untied: Value,
+    distinct: Value,
+) -> None:
+    """The weight of the pairs that lie in different runs, and the number of runs."""
+    f = segment.function
+    pairs, count = Sum(f), f.variable(0)
+    with _Sorted(segment, order, weights).runs() as (_, _, before, own):
+        pairs.add(before * own)
+        count.set(count.get() + 1)
+    segment.result(untied)[0], segment.result(distinct)[0] = pairs.get(), real(count.get())
+
+
+class _Balances:
+    """For each number, the weight entered under smaller numbers less that under larger ones.
+
+    Each digit of a number has a level of nodes, where the numbers that agree above it are compared.
+    """
+
+    def __init__(self, f: Function, room: Value, largest: Value, *, whole: bool) -> None:
+        self._function, self._largest = f, largest
+        self._parts = 1 if whole else 2  # the second makes up for roundings
+        self._nodes = Reals(room + (0 - room.cast("ptrtoint", "i64") & 8 * _FAN - 1))
+        self._signs = Reals(f.allocate(f"[{2 * _FAN} x double]"))
+        for index in range(2 * _FAN):
+            self._signs[index] = constant(f, (index > _FAN) - (index < _FAN))
+        with self._path(largest) as (node, _):
+            end = f.variable(node.start)
+        stop = end.get().cast("ptrtoint", "i64") + 8 * _FAN * self._parts
+        length = stop - self._nodes.start.cast("ptrtoint", "i64")
+        f.call("memset", "ptr", self._nodes.start, Value(f, "i32", "0"), length)
+
+    @contextlib.contextmanager
+    def _path(self, number: Value) -> Iterator[tuple[Reals, Value]]:
+        """Loop over the node and the digit of each level."""
+        f = self._function
+        rest, most, skipped = f.variable(number), f.variable(self._largest), f.variable(0)
+        with f.repeat() as leave_if:
+            yield self._node(skipped.get() + rest.get()), rest.get() & _FAN - 1
+            skipped.set(skipped.get() + (most.get() | _FAN - 1) + 1)
+            rest.set(rest.get() >> _BITS)
+            most.set(most.get() >> _BITS)
+            leave_if(most.get().equals(0))
+
+    def _node(self, item: Value) -> Reals:
+        return self._nodes.after((item & -_FAN) * self._parts)
+
+    def fetch(self, number: Value) -> None:
+        hints = [Value(self._function, "i32", text) for text in "131"]  # to write, into L1, data
+        self._function.call("llvm.prefetch.p0", "void", self._node(number).start, *hints)
+
+    def at(self, number: Value) -> Real:
+        balance = Cell(constant(self._function, 0))
+        with self._path(number) as (node, digit):
+            for part in range(self._parts):
+                balance.set(balance.get() + node[digit + part * _FAN])
+        return balance.get()
+
+    def enter(self, number: Value, weight: Real) -> None:
+        with self._path(number) as (node, digit):
+            signs = self._signs.vector(_FAN - digit, _FAN)
+            if self._parts == 1:
+                node[0] = node.vector(0, _FAN) + signs
+            else:
+                node[0], lost = add_with_error(node.vector(0, _FAN), signs * weight)
+                node[_FAN] = node.vector(_FAN, _FAN) + lost
+
+
+@for_each_segment(room=lambda size: size + 2 * (size + size // (_FAN - 1) + 32 * _FAN))
+def surplus(
+    segment: Segment, room: Value, first: Value, second: Value, weights: Value | None, out: Value
+) -> None:
+    """Concordant less discordant pairs: each sample meets those that are smaller in `first`."""
+    f, samples = segment.function, _Sorted(segment, first, weights)
+    numbers, free = Row(room), room + segment.size * 8
+    by_place, order, largest = Row(free), segment.words(second), f.variable(-1)
+    f.call("memset", "ptr", free, Value(f, "i32", "0"), segment.size * 8)  # for NaN on one side
+    with f.loop(0, _Sorted(segment, second, None).size) as position:
+        largest.set(largest.get() + (order[position] & 1))
+        by_place[order[position] >> 1] = largest.get()
+    with f.loop(0, samples.size) as position:
+        numbers[position] = by_place[samples.place(position)]
+
+    balances, total = _Balances(f, free, largest.get().at_least(0), whole=not weights), Sum(f)
+    with samples.runs() as (start, stop, _, _):
+        with f.loop(start, stop) as position:
+            balances.fetch(numbers[(position + _AHEAD).at_most(samples.size - 1)])
+            total.add(balances.at(numbers[position]) * samples.weight(position))
+        with f.loop(start, stop) as position:
+            balances.enter(numbers[position], samples.weight(position))
+    segment.result(out)[0] = total.get()
