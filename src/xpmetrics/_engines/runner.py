@@ -129,7 +129,10 @@ class _HostStages(_Stages):
 
     def runner(self, plan: Plan, output: Output) -> Runner:
         from xpmetrics._engines.order.host import HostSteps
+        from xpmetrics._engines.order.lags import bind_lagged
 
+        if lagged := bind_lagged(plan, self._batch, self._engine, output, self._known):
+            return lagged
         frame, codes = self._batch.frame, self._codes[0] if self._codes else None
         self._steps = HostSteps(self._recipe, frame, plan.sampling, codes)
         self._rows = self._batch.from_rows(NUMPY.xp.empty((frame.outputs, frame.samples)))

@@ -63,11 +63,11 @@ def previous(
     weights: Value | None,
     out: Value,
 ) -> None:
-    f, count, latest = segment.function, n_groups.word(0), Reals(room)
-    values, earlier = segment.reals(rows), segment.reals(out)
+    f, count, latest = segment.function, n_groups.word(0), Row(room)
+    values, earlier = segment.words(rows), segment.words(out)  # a choice of doubles would branch
     with f.loop(0, count) as group:
-        latest[group] = constant(f, math.nan)
+        Reals(room)[group] = constant(f, math.nan)
     with _members(segment, codes, count) as (place, group):
         x = values[place]
         earlier[place] = last = latest[group]
-        latest[group] = x.where(segment.reals(weights)[place].differs(0), last) if weights else x
+        latest[group] = segment.reals(weights)[place].differs(0).choose(x, last) if weights else x

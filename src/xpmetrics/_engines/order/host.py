@@ -5,12 +5,13 @@ They read dense rows of doubles, in which NaN stands for a deleted sample.
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Container, Mapping, Sequence
 
 import numpy
 
 from xpmetrics._engines.order import grouping, selection, walks
-from xpmetrics._engines.order.compiled import Extent, Loop
+from xpmetrics._engines.order.compiled import LONG, Extent, Loop, side_by_side
 from xpmetrics._engines.order.sorting import bind_order, sort_rows
 from xpmetrics._engines.recipe import Recipe
 from xpmetrics._inputs.backends import Array
@@ -42,6 +43,10 @@ class HostSteps:
         self._whole = recipe.constant(numpy.array([0, frame.samples], numpy.int64))
         self._n_groups = recipe.constant(numpy.array([self._segments.groups], numpy.int64))
         self._codes = None if codes is None else recipe.call(_as_words, [codes])[0]
+        self._sort = functools.cache(lambda: bind_order(self._segments, grouped=codes is not None))
+        self._bind = functools.cache(_bind)
+        if frame.outputs == 1 and frame.samples >= LONG:  # most loops give a row to one thread
+            recipe.call_each = side_by_side
 
     def add(
         self, steps: Sequence[Expr], places: Mapping[Expr, int], stored: Container[Expr]
@@ -104,8 +109,7 @@ class HostSteps:
 
     def _order(self, values: int) -> int:
         if (key := ("order", values)) not in self._done:
-            sort = bind_order(self._segments, grouped=self._codes is not None)
-            self._done[key] = self._recipe.call(sort, [self._bounds(), values])
+            self._done[key] = self._recipe.call(self._sort(), [self._bounds(), values])
         return self._done[key][0]
 
     def _bounds(self) -> int:
@@ -143,17 +147,28 @@ class HostSteps:
     ) -> list[int]:
         """Call a loop, at most once, on the bounds, other arguments and new arrays to fill."""
         if (key := (loop, *arguments)) not in self._done:
-            present = *[place is not None for place in arguments[1:]], *[True] * len(allocators)
-            run = loop.bind(extent, present, room)
-
-            def fill(*arrays: Array) -> list[Array]:
-                results = [allocate() for allocate in allocators]
-                run(*arrays, *results)
-                return results
-
+            present = tuple(place is not None for place in arguments[1:])
+            fill = self._bind(loop, extent, present, tuple(allocators), room)
             given = [place for place in arguments if place is not None]
             self._done[key] = self._recipe.call(fill, given, len(allocators))
         return self._done[key]
+
+
+def _bind(
+    loop: Loop,
+    extent: Extent,
+    present: tuple[bool, ...],
+    allocators: tuple[Callable[[], Array], ...],
+    room: int,
+) -> Callable[..., list[Array]]:
+    run = loop.bind(extent, present + (True,) * len(allocators), room)
+
+    def fill(*arrays: Array) -> list[Array]:
+        results = [*map(operator.call, allocators)]
+        run(*arrays, *results)
+        return results
+
+    return fill
 
 
 def _as_words(codes: Array) -> tuple[Array]:

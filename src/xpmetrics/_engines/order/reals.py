@@ -55,7 +55,7 @@ class Real:
             return constant(function, other, self.width)
         if other.width == self.width:
             return other
-        first, lanes = _assembled([other], self.width).raw, vector_of("i32", self.width)
+        first, lanes = assembled([other], self.width).raw, vector_of("i32", self.width)
         shuffle = f"shufflevector {first}, {first.type} poison, {lanes} zeroinitializer"
         return Real(function.emit(first.type, shuffle), self.width)
 
@@ -71,14 +71,16 @@ class Real:
 
     def reduced(self, combine: Callable[[Real, Real], Real]) -> Real:
         """All lanes as one."""
-        emit = self.raw.function.emit
-        lanes = [
-            Real(emit("double", f"extractelement {self.raw}, i32 {lane}"))
-            for lane in range(self.width)
-        ]
-        while len(lanes) > 1:
-            lanes = [*lanes[2:], combine(lanes[0], lanes[1])]
-        return lanes[0]
+        emit, half = self.raw.function.emit, self.width // 2
+
+        def lanes(first: int) -> Real:
+            if half == 1:
+                return Real(emit("double", f"extractelement {self.raw}, i32 {first}"))
+            numbers = ", ".join(f"i32 {first + lane}" for lane in range(half))
+            shuffle = f"shufflevector {self.raw}, {self.raw}, <{half} x i32> <{numbers}>"
+            return Real(emit(vector_of("double", half), shuffle), half)
+
+        return combine(lanes(0), lanes(half)).reduced(combine) if half else self
 
 
 def constant(function: Function, number: float, width: int = 1) -> Real:
@@ -91,7 +93,8 @@ def real(whole: Value) -> Real:
     return Real(whole.cast("sitofp", "double"))
 
 
-def _assembled(lanes: list[Real], width: int) -> Real:
+def assembled(lanes: list[Real], width: int = 0) -> Real:
+    width = width or len(lanes)
     vector = Value(lanes[0].raw.function, vector_of("double", width), "poison")
     for index, lane in enumerate(lanes):
         insertion = f"insertelement {vector}, {lane.raw}, i32 {index}"
@@ -168,6 +171,6 @@ def in_vectors(size: Value, width: int) -> Iterator[Callable[[Reals], Real]]:
     def read_rest(items: Reals) -> Real:
         places = [whole + lane for lane in range(width)]
         lanes = [items[place.at_most(size - 1)].where(place < size, math.nan) for place in places]
-        return _assembled(lanes, width)
+        return assembled(lanes)
 
     yield read_rest

@@ -12,11 +12,22 @@ from xpmetrics._engines.cpu.ir import Function, Index, Value
 from xpmetrics._engines.cpu.jit import REGISTER_WIDTH
 from xpmetrics._engines.order.compiled import Segment, for_each_segment
 from xpmetrics._engines.order.portable import ROUNDINGS
-from xpmetrics._engines.order.reals import Cell, Real, Reals, Sum, constant, in_vectors, real
+from xpmetrics._engines.order.reals import (
+    Cell,
+    Real,
+    Reals,
+    Sum,
+    assembled,
+    constant,
+    in_vectors,
+    real,
+)
 
 _SAMPLED = 1500  # from this many samples on, a search of some of them gives the pivots
 _SPARSEST, _MOST_DRAWN = 17, 2**13
 _MARGIN = 1.25  # over the root of the number drawn: 2.5 standard errors of a median's level
+_FEW = 16  # samples, up to which all serve as pivots at once
+_MISSES = operator.lt, operator.le  # how a cumulative weight falls short of the two targets
 _BLOCK = 32  # samples that one word of flags stands for
 
 
@@ -74,15 +85,21 @@ class _Search:
         before, total = Sum(f), Cell(constant(f, 0))
         guess = Cell(self._levels[0].where(pending[0].get(), self._levels[1]))
         may_sample = f.variable(all_samples > 0)
+
+        def aim(weight: Real) -> list[Real]:
+            """The levels as weights within the samples that are left, which have this weight."""
+            total.set(weight.where(left.get().equals(all_samples), total.get()))
+            return [level * total.get() - before.get() for level in self._levels]
+
         with f.repeat() as leave_if:
             columns, size = [Reals(source.get()) for source in sources], left.get()
+            leave_if(size <= _FEW)
             low, high = self._pivots(columns, size, guess.get(), may_sample.get())
             through = self._weigh(columns, size, low, high)
-            total.set(through[-1].where(size.equals(all_samples), total.get()))
-            targets = [level * total.get() - before.get() for level in self._levels]
+            targets = aim(through[-1])
             parts = [
-                sum((passes(target, w).cast("zext", "i64") for w in through[:-1]), f.value(0))
-                for target, passes in zip(targets, (operator.gt, operator.ge), strict=True)
+                sum((misses(w, target).cast("zext", "i64") for w in through[:-1]), f.value(0))
+                for target, misses in zip(targets, _MISSES, strict=True)
             ]
             for found, part, follows, waits in zip(
                 self._found, parts, followed, pending, strict=True
@@ -111,9 +128,30 @@ class _Search:
                 source.set(copy.start)
             # Very uneven weights can mislead every sample, but not pivots drawn blindly.
             may_sample.set(left.get() * 2 < size)
-            for follows, waits in zip(followed, pending, strict=True):
-                waits.set(waits.get() & ~(follows.get() & left.get().equals(0)))
-            leave_if(left.get().equals(0))
+
+        with f.when((left.get() > 0) & (left.get() <= _FEW)):
+            values, reached, weight = self._weigh_few([Reals(s.get()) for s in sources], left.get())
+            largest = values.at_least(values.like(-math.inf)).reduced(Real.at_least)
+            for found, target, misses, follows in zip(
+                self._found, aim(weight), _MISSES, followed, strict=True
+            ):
+                enough = values.like(largest).where(
+                    misses(reached, target) | values.is_nan(), values
+                )
+                found[0] = enough.reduced(Real.at_most).where(follows.get(), found[0])
+        for follows, waits in zip(followed, pending, strict=True):
+            waits.set(waits.get() & ~follows.get())
+
+    def _weigh_few(self, columns: Sequence[Reals], size: Value) -> tuple[Real, Real, Real]:
+        """All values in one vector, the cumulative weight of each, and the weight of all."""
+        f, (values, *weights) = self.function, columns
+        lanes = assembled([values[(size - 1).at_most(lane)] for lane in range(_FEW)])
+        reached, total = Sum(f, _FEW, whole=not weights), Sum(f, whole=not weights)
+        with f.loop(0, size) as place:
+            x, weight = values[place], weights[0][place] if weights else constant(f, 1)
+            reached.add(lanes.like(weight).where(lanes >= x, 0))
+            total.add(weight.where(x.equals(x), 0))
+        return lanes, reached.get(), total.get()
 
     def _pivots(
         self, columns: Sequence[Reals], size: Value, guess: Real, may_sample: Value

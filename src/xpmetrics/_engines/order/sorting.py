@@ -14,13 +14,14 @@ import numpy
 
 from xpmetrics._engines.cpu.ir import Value
 from xpmetrics._engines.cpu.jit import REGISTER_WIDTH
-from xpmetrics._engines.cpu.threads import run_together, thread_limit
+from xpmetrics._engines.cpu.threads import run_together
 from xpmetrics._engines.order.compiled import (
     LONG,
     Extent,
     Row,
     Segment,
     for_each_segment,
+    own_threads,
     row_shares,
 )
 from xpmetrics._engines.order.reals import Cell, Real, constant, in_vectors
@@ -58,7 +59,7 @@ def sort_rows(rows: Array) -> None:
         rows.sort()
         return
     pieces = [rows[share] for share in row_shares(len(rows))]
-    while 2 * len(pieces) <= thread_limit() and pieces[0].size >= LONG:
+    while 2 * len(pieces) <= own_threads() and pieces[0].size >= LONG:
         run_together([functools.partial(p.partition, p.shape[1] // 2) for p in pieces])
         pieces = [half for p in pieces for half in numpy.split(p, [p.shape[1] // 2], axis=1)]
     run_together([piece.sort for piece in pieces])

@@ -83,24 +83,27 @@ def mean_difference(
     def value(position: Value) -> Real:
         return values[samples.place(position) if samples else position]
 
-    total = real(size)
-    if samples and weights:
-        weight_sum = Sum(f)
-        with f.loop(0, size) as position:
-            weight_sum.add(samples.weight(position))
-        total = weight_sum.get()
     segment.result(out)[0] = constant(f, 0)
     with f.when(size > 0):
-        first, unit = value(f.value(0)), constant(f, 1) / total
-        before, distances, pairs, previous = Sum(f), Sum(f), Sum(f), Cell(first)
+        first, total, pairs = value(f.value(0)), Sum(f), Sum(f)
+        if samples and weights:
+            with f.loop(0, size) as position:
+                total.add(samples.weight(position))
+        unit = constant(f, 1) / (total.get() if weights else real(size))
+        before, distances, previous = Sum(f), Sum(f), Cell(first)
         with f.loop(0, size) as position:
-            x, share = value(position), samples.weight(position) * unit if samples else unit
-            distances.add((x - previous.get()) * before.get())  # to all the smaller samples
-            pairs.add(distances.get() * share)
-            before.add(share)
+            x = value(position)
+            gap = x - previous.get()
             previous.set(x)
-        span = previous.get() - first
-        mean = (pairs.get() * 2).where(span < math.inf, math.inf)
+            if samples and weights:  # the weight onward would cancel, as total less before
+                share = samples.weight(position) * unit
+                distances.add(gap * before.get())
+                pairs.add(distances.get() * share)
+                before.add(share)
+            else:
+                pairs.add(gap * real(position * (size - position)))
+        span, mean = previous.get() - first, pairs.get() * 2
+        mean = (mean if weights else mean * unit * unit).where(span < math.inf, math.inf)
         segment.result(out)[0] = mean.where(span > 0, 0)
 
 
@@ -158,7 +161,9 @@ class _Balances:
 
     def fetch(self, number: Value) -> None:
         hints = [Value(self._function, "i32", text) for text in "131"]  # to write, into L1, data
-        self._function.call("llvm.prefetch.p0", "void", self._node(number).start, *hints)
+        above = (self._largest | _FAN - 1) + 1 + (number >> _BITS)
+        for item in (number, above):  # the higher levels stay in the cache
+            self._function.call("llvm.prefetch.p0", "void", self._node(item).start, *hints)
 
     def at(self, number: Value) -> Real:
         balance = Cell(constant(self._function, 0))
