@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from xpmetrics._engines.base import Bound, Engine, Known, Output
@@ -68,6 +68,7 @@ class _Stages:
         """Return the places of its stores, which only the steps that follow read."""
         backend, count = self._batch.backend, len(scan.scores)
         bound = self._bind(scan, Output((count, *self._batch.frame.result_shape), backend.float))
+        unstack: Callable[[Array], Iterable[Array]]
         unstack = backend.unstack if count else lambda _: ()
         if backend is NUMPY and count:  # an array's iterator ends by raising an error
             unstack = operator.itemgetter(*range(count)) if count > 1 else lambda table: (table,)
@@ -102,7 +103,7 @@ class _Stages:
     def _add_steps(
         self, plan: Plan, steps: Sequence[Expr], places: Mapping[Expr, int], stored: Container[Expr]
     ) -> list[int]:
-        from xpmetrics._engines.order.steps import run_steps  # loaded only for metrics that sort
+        from xpmetrics._engines.order import run_steps  # loaded only for metrics that sort
 
         batch, weight = self._batch._replace(codes=None), plan.sampling.weight
         backend, n_groups = batch.backend, self._codes and batch.frame.result_shape[0]

@@ -5,6 +5,7 @@ Samples lie in C-ordered rows of 8-byte items. A segment is one group's stretch 
 
 import ctypes
 import functools
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 LONG = 2**17  # from this many values on, threads pay
 _STACK_ROOM = 500  # words
+_JOB = struct.Struct("5q")  # the first segment, the one to stop at, and the extent
 _rivals = ContextVar("calls side by side", default=1)
 
 
@@ -80,13 +82,15 @@ class Segment:
     def __init__(self, function: Function, size: Value, skipped: Value, result: Value) -> None:
         self.function, self.size, self._skipped, self._result = function, size, skipped, result
         self.callees: list[Function] = []
-        self.flags = function.variable(0)  # a loop returns those that any segment sets
+
+    def start(self, rows: Value) -> Value:
+        return rows + self._skipped * 8
 
     def reals(self, rows: Value) -> Reals:
-        return Reals(rows + self._skipped * 8)
+        return Reals(self.start(rows))
 
-    def words(self, rows: Value) -> Row:
-        return Row(rows + self._skipped * 8)
+    def words(self, rows: Value, type: str = "i64") -> Row:
+        return Row(Row(rows, type)._address(self._skipped), type)
 
     def result(self, table: Value) -> Reals:
         """The one item of a table of shape (groups, rows)."""
@@ -95,62 +99,91 @@ class Segment:
 
 # Takes the segment, the address of its working memory, and an address or None for each array.
 Writer: TypeAlias = Callable[..., None]
-Bound: TypeAlias = Callable[..., int]
+Allocator: TypeAlias = Callable[[], Array]
 
 
-class Loop(NamedTuple):
+class SegmentLoop(NamedTuple):
+    """As a decorator, it makes a loop of its writer."""
+
     write: Writer
-    room: Callable[[int], int]  # words of working memory for segments up to this size
 
-    def bind(self, extent: Extent, present: tuple[bool, ...], room: int = 0) -> Bound:
-        """A function of the groups' bounds and of the arrays that are `present`."""
+    def bind(
+        self,
+        extent: Extent,
+        present: tuple[bool, ...],
+        allocators: tuple[Allocator, ...] = (),
+        room: int = 0,
+    ) -> Callable[..., list[Array]]:
+        """A function of the groups' bounds and of the arrays that are `present`.
+
+        It returns new arrays, which the loop takes last. Each thread gets `room` words to work in.
+        """
+        present += (True,) * len(allocators)
         kernel, segments = _compiled(self.write, present), extent.rows * extent.groups
-        pack = struct.Struct(f"{3 + sum(present)}Q").pack
-        room, empty = room + self.room(extent.size), numpy.empty
+        pack, whole = struct.Struct(f"{2 + sum(present)}Q").pack, _JOB.pack(0, segments, *extent)
+        empty, make = numpy.empty, operator.call
 
-        def share(start: int, stop: int) -> Bound:
-            job = struct.pack("5q", start, stop, *extent)
+        def run_alone(*arrays: Array) -> list[Array]:
+            results = [*map(make, allocators)]
+            memory = empty(room) if room > _STACK_ROOM else None
+            kernel(whole, pack(0 if memory is None else id(memory), *map(id, (*arrays, *results))))
+            return results
 
-            def run(*arrays: Array) -> int:
-                memory = empty(room) if room > _STACK_ROOM else None
-                return kernel(job, pack(memory is None, id(memory), *map(id, arrays)))  # type: ignore[no-any-return]
+        def run_shared(*arrays: Array) -> list[Array]:
+            results = [*map(make, allocators)]
 
-            return run
+            def run(share: slice) -> None:
+                used = empty(room), *arrays, *results
+                kernel(_JOB.pack(share.start, share.stop, *extent), pack(*map(id, used)))
 
-        def run_shared(*arrays: Array) -> int:
-            runs = [share(part.start, part.stop) for part in row_shares(segments)]
-            return max(run_together([functools.partial(run, *arrays) for run in runs]))
+            run_together([functools.partial(run, share) for share in row_shares(segments)])
+            return results
 
-        is_short = segments == 1 or extent.rows * extent.size < LONG
-        return share(0, segments) if is_short else run_shared
+        return run_alone if segments == 1 or extent.rows * extent.size < LONG else run_shared
 
 
-def for_each_segment(room: Callable[[int], int] = lambda _: 0) -> Callable[[Writer], Loop]:
-    return lambda write: Loop(write, room)
+def for_each_row(*types: str) -> Callable[[Callable[..., Value]], Callable[..., Array]]:
+    """The loop takes C-ordered arrays of one shape, with these types of items, or None.
+
+    Its writer gets the function, the length of a row and a `Row` or None for each array. It returns
+    a double, and the loop returns those of all rows as a column.
+    """
+
+    def decorate(write: Callable[..., Value]) -> Callable[..., Array]:
+        @SegmentLoop
+        def loop(segment: Segment, _: Value, *arrays: Value) -> None:
+            rows = [a and segment.words(a, type) for a, type in zip(arrays, types, strict=False)]
+            segment.result(arrays[-1]).start.store(write(segment.function, segment.size, *rows))
+
+        def run(*arrays: Array) -> Array:
+            extent, present = Extent(*arrays[0].shape), tuple(a is not None for a in arrays)
+            bound = loop.bind(extent, present, (lambda: numpy.empty((extent.rows, 1)),))
+            return bound(numpy.array([0, extent.size]), *[a for a in arrays if a is not None])[0]
+
+        return run
+
+    return decorate
 
 
 @functools.cache
 def _compiled(write: Writer, present: tuple[bool, ...]) -> Any:
-    function = Function("segments", ["ptr", "ptr"], "i64")
+    function = Function("segments", ["ptr", "ptr"])
     job, call = function.parameters
 
     def items(index: int) -> Value:
         return (call.word(index, "ptr") + NUMPY.header_offset).load("ptr")
 
     memory = function.variable(function.allocate(f"[{_STACK_ROOM} x i64]"))
-    with function.when(call.word(0).equals(0)):
-        memory.set(items(1))
-    room, (bounds, *given) = memory.get(), [items(2 + index) for index in range(1 + sum(present))]
+    with function.when(call.word(0).differs(0)):
+        memory.set(items(0))
+    room, (bounds, *given) = memory.get(), [items(1 + index) for index in range(1 + sum(present))]
     arrays = [given.pop(0) if is_given else None for is_given in present]
     first, stop, rows, size, groups = map(job.word, range(5))
-    flags = function.variable(0)
     with function.loop(first, stop) as index:
         row, group = index // groups, index % groups
         start = bounds.word(group)
         length, skipped = bounds.word(group + 1) - start, row * size + start
         segment = Segment(function, length, skipped, group * rows + row)
         write(segment, room, *arrays)
-        flags.set(flags.get() | segment.flags.get())
-    function.finish(flags.get())
     source = module(function, *segment.callees)
-    return compile_function(source, function.name, ctypes.c_int64, *[ctypes.c_char_p] * 2)
+    return compile_function(source, function.name, None, ctypes.c_char_p, ctypes.c_char_p)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from xpmetrics._engines.cpu.ir import Value
-from xpmetrics._engines.order.compiled import Row, Segment, for_each_segment
+from xpmetrics._engines.order.compiled import Row, Segment, SegmentLoop
 from xpmetrics._engines.order.reals import Reals, constant
 
 
@@ -19,7 +19,7 @@ def _members(segment: Segment, codes: Value | None, count: Value) -> Iterator[tu
             yield place, group
 
 
-@for_each_segment()
+@SegmentLoop
 def find_bounds(segment: Segment, _: Value, codes: Value, n_groups: Value, out: Value) -> None:
     """Where each group starts once the samples stand by group, and where the last one stops."""
     f, count, bounds = segment.function, n_groups.word(0), Row(out)
@@ -31,7 +31,7 @@ def find_bounds(segment: Segment, _: Value, codes: Value, n_groups: Value, out: 
         bounds[group + 1] += bounds[group]
 
 
-@for_each_segment()
+@SegmentLoop
 def regroup(
     segment: Segment,
     room: Value,
@@ -53,7 +53,7 @@ def regroup(
         target[place if backward else grouped] = source[grouped if backward else place]
 
 
-@for_each_segment()
+@SegmentLoop
 def previous(
     segment: Segment,
     room: Value,

@@ -4,15 +4,15 @@ They read dense rows of doubles, in which NaN stands for a deleted sample.
 """
 
 import functools
+import itertools
 import math
-import operator
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy
 
 from xpmetrics._engines.order import grouping, selection, walks
-from xpmetrics._engines.order.compiled import LONG, Extent, Loop, side_by_side
-from xpmetrics._engines.order.sorting import bind_order, sort_rows
+from xpmetrics._engines.order.compiled import LONG, Allocator, Extent, SegmentLoop, side_by_side
+from xpmetrics._engines.order.sorting import as_rows, bind_order, sort_rows
 from xpmetrics._engines.recipe import Recipe
 from xpmetrics._inputs.backends import Array
 from xpmetrics._inputs.frame import Frame
@@ -44,9 +44,10 @@ class HostSteps:
         self._n_groups = recipe.constant(numpy.array([self._segments.groups], numpy.int64))
         self._codes = None if codes is None else recipe.call(_as_words, [codes])[0]
         self._sort = functools.cache(lambda: bind_order(self._segments, grouped=codes is not None))
-        self._bind = functools.cache(_bind)
-        if frame.outputs == 1 and frame.samples >= LONG:  # most loops give a row to one thread
-            recipe.call_each = side_by_side
+        self._constant = functools.cache(lambda level: recipe.constant(numpy.array([level])))
+        self._bind = functools.cache(SegmentLoop.bind)
+        if frame.outputs * frame.samples >= LONG:  # most loops give a whole row to one thread
+            recipe.call_each = side_by_side if frame.outputs == 1 else itertools.starmap
 
     def add(
         self, steps: Sequence[Expr], places: Mapping[Expr, int], stored: Container[Expr]
@@ -60,10 +61,8 @@ class HostSteps:
                 arguments = self._codes, self._n_groups, values, weights
                 results += self._by_row(grouping.previous, *arguments)
                 continue
-            values, weights = (
-                self._grouped(values),
-                None if weights is None else self._grouped(weights),
-            )
+            values = self._grouped(values)
+            weights = None if weights is None else self._grouped(weights)
             if step.op == "quantile":
                 low, high = self._quantile(values, weights, others[0], places)
                 results.append(low if step.detail == "low" else high)
@@ -80,12 +79,10 @@ class HostSteps:
     def _quantile(
         self, values: int, weights: int | None, level: Expr, places: Mapping[Expr, int]
     ) -> list[int]:
-        if level.op != "constant":
-            return self._summaries(selection.quantile, 2, values, weights, places[level], None)
-        key = "level", level.detail
-        if key not in self._done:
-            self._done[key] = [self._recipe.constant(numpy.array([level.detail]))]
-        return self._summaries(selection.quantile, 2, values, weights, None, *self._done[key])
+        shared = self._constant(level.detail) if level.op == "constant" else None
+        room = selection.quantile_room(self._rows.size, weighted=weights is not None)
+        arguments = values, weights, places.get(level), shared
+        return self._summaries(selection.quantile, 2, *arguments, room=room)
 
     def _rank(self, values: int, weights: int | None) -> int:
         arguments = self._bounds(), self._order(values), weights
@@ -96,7 +93,8 @@ class HostSteps:
         orders = self._order(first), self._order(second)
         runs = [self._summaries(walks.count_runs, 2, order, weights) for order in orders]
         untied, distinct = zip(*runs, strict=True)
-        return [*self._summaries(walks.surplus, 1, *orders, weights), *untied, *distinct]
+        room = walks.surplus_room(self._rows.size, weighted=weights is not None)
+        return [*self._summaries(walks.surplus, 1, *orders, weights, room=room), *untied, *distinct]
 
     def _mean_difference(self, values: int, weights: int | None, is_spare: bool) -> int:
         order = None
@@ -117,9 +115,8 @@ class HostSteps:
             return self._whole
         allocate = functools.partial(numpy.empty, self._segments.groups + 1, numpy.int64)
         arguments = self._whole, self._codes, self._n_groups
-        return self._run(grouping.find_bounds, self._rows._replace(rows=1), arguments, [allocate])[
-            0
-        ]
+        one_row = self._rows._replace(rows=1)
+        return self._run(grouping.find_bounds, one_row, arguments, [allocate])[0]
 
     def _grouped(self, rows: int, *, backward: bool = False) -> int:
         if self._codes is None:
@@ -128,21 +125,23 @@ class HostSteps:
         arguments = self._codes, self._n_groups, self._bounds(), direction, rows
         return self._by_row(grouping.regroup, *arguments)[0]
 
-    def _by_row(self, loop: Loop, *arguments: int | None) -> list[int]:
+    def _by_row(self, loop: SegmentLoop, *arguments: int | None) -> list[int]:
         """Run a loop that makes rows, with a word of working memory for each group."""
         room = self._segments.groups
         return self._run(loop, self._rows, (self._whole, *arguments), [self._like_rows], room)
 
-    def _summaries(self, loop: Loop, count: int, *arguments: int | None) -> list[int]:
+    def _summaries(
+        self, loop: SegmentLoop, count: int, *arguments: int | None, room: int = 0
+    ) -> list[int]:
         allocators = [self._like_results] * count
-        return self._run(loop, self._segments, (self._bounds(), *arguments), allocators)
+        return self._run(loop, self._segments, (self._bounds(), *arguments), allocators, room)
 
     def _run(
         self,
-        loop: Loop,
+        loop: SegmentLoop,
         extent: Extent,
         arguments: Sequence[int | None],
-        allocators: Sequence[Callable[[], Array]],
+        allocators: Sequence[Allocator],
         room: int = 0,
     ) -> list[int]:
         """Call a loop, at most once, on the bounds, other arguments and new arrays to fill."""
@@ -152,23 +151,6 @@ class HostSteps:
             given = [place for place in arguments if place is not None]
             self._done[key] = self._recipe.call(fill, given, len(allocators))
         return self._done[key]
-
-
-def _bind(
-    loop: Loop,
-    extent: Extent,
-    present: tuple[bool, ...],
-    allocators: tuple[Callable[[], Array], ...],
-    room: int,
-) -> Callable[..., list[Array]]:
-    run = loop.bind(extent, present + (True,) * len(allocators), room)
-
-    def fill(*arrays: Array) -> list[Array]:
-        results = [*map(operator.call, allocators)]
-        run(*arrays, *results)
-        return results
-
-    return fill
 
 
 def _as_words(codes: Array) -> tuple[Array]:
@@ -181,4 +163,4 @@ def _sorted(rows: Array) -> tuple[Array]:
 
 
 def _sorted_copy(shape: tuple[int, ...], values: Array) -> tuple[Array]:
-    return _sorted(values.reshape(shape).copy())
+    return _sorted(as_rows(values, shape).copy())

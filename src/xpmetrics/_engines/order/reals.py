@@ -11,6 +11,8 @@ from xpmetrics._engines.cpu.ir import Function, Index, Value
 
 Number: TypeAlias = "Real | float"
 
+AHEAD = 16  # samples, by which scattered items are fetched early
+
 
 def vector_of(element: str, width: int) -> str:
     return element if width == 1 else f"<{width} x {element}>"
@@ -94,7 +96,8 @@ def real(whole: Value) -> Real:
 
 
 def assembled(lanes: list[Real], width: int = 0) -> Real:
-    width = width or len(lanes)
+    if (width := width or len(lanes)) == 1:
+        return lanes[0]
     vector = Value(lanes[0].raw.function, vector_of("double", width), "poison")
     for index, lane in enumerate(lanes):
         insertion = f"insertelement {vector}, {lane.raw}, i32 {index}"
@@ -154,6 +157,12 @@ class Reals:
 
     def after(self, count: Index) -> Reals:
         return Reals(self.start + count * 8)
+
+    def fetch(self, index: Index) -> None:
+        """Ask for an item ahead of its use."""
+        function = self.start.function
+        hints = [Value(function, "i32", text) for text in "031"]  # to read, into L1, data
+        function.call("llvm.prefetch.p0", "void", self.after(index).start, *hints)
 
     def vector(self, index: Index, width: int) -> Real:
         return Real((self.start + index * 8).load(vector_of("double", width)), width)

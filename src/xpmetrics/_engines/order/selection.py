@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from xpmetrics._engines.cpu.ir import Function, Index, Value
 from xpmetrics._engines.cpu.jit import REGISTER_WIDTH
-from xpmetrics._engines.order.compiled import Segment, for_each_segment
+from xpmetrics._engines.order.compiled import Segment, SegmentLoop
 from xpmetrics._engines.order.portable import ROUNDINGS
 from xpmetrics._engines.order.reals import (
     Cell,
@@ -28,17 +28,22 @@ _SPARSEST, _MOST_DRAWN = 17, 2**13
 _MARGIN = 1.25  # over the root of the number drawn: 2.5 standard errors of a median's level
 _FEW = 16  # samples, up to which all serve as pivots at once
 _MISSES = operator.lt, operator.le  # how a cumulative weight falls short of the two targets
-_BLOCK = 32  # samples that one word of flags stands for
+_BLOCK = 64  # samples that one word of flags stands for
 
 
-@for_each_segment(room=lambda size: 2 * (size + size // 4))
+def quantile_room(size: int, *, weighted: bool) -> int:
+    """Enough for a copy and its samples. Little of it is ever touched."""
+    return (size + size // 7) * (1 + weighted)
+
+
+@SegmentLoop
 def quantile(
     segment: Segment,
     room: Value,
     values: Value,
     weights: Value | None,
     levels: Value | None,
-    one_level: Value,
+    one_level: Value,  # unless each segment has its own
     low: Value,
     high: Value,
 ) -> None:
@@ -214,7 +219,7 @@ class _Search:
         whole = size & -_BLOCK
         with f.loop(0, whole, _BLOCK) as start:
             inside = is_between(columns[0].vector(start, _BLOCK))
-            flags = f.variable(inside.cast("bitcast", f"i{_BLOCK}").cast("zext", "i64"))
+            flags = f.variable(inside.cast("bitcast", "i64"))
             with f.repeat() as leave_if:
                 leave_if(flags.get().equals(0))
                 lane = f.call("llvm.cttz.i64", "i64", flags.get(), Value(f, "i1", "true"))

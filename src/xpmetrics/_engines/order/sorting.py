@@ -1,8 +1,8 @@
 """Sorts segments in host memory.
 
-NumPy sorts up to seven times faster than it argsorts, so it gets keys that hold the leading bits
-of a value and its place. They become an *order*: twice the place of each sorted value, plus 1
-where a run of equal values begins. The places of NaN come last, as -1.
+NumPy sorts up to seven times faster than it argsorts, so it gets keys. From the top, a key has a
+sign that is set unless the value is NaN, the leading bits of the value, its place, and a mark. The
+mark parts a key from the one before it, where their values differ in none of the leading bits.
 """
 
 import functools
@@ -12,45 +12,79 @@ from collections.abc import Callable
 
 import numpy
 
-from xpmetrics._engines.cpu.ir import Value
+from xpmetrics._engines.cpu.ir import Index, Value
 from xpmetrics._engines.cpu.jit import REGISTER_WIDTH
 from xpmetrics._engines.cpu.threads import run_together
+from xpmetrics._engines.order.arrays import changes
 from xpmetrics._engines.order.compiled import (
     LONG,
     Extent,
     Row,
     Segment,
-    for_each_segment,
+    SegmentLoop,
     own_threads,
     row_shares,
 )
-from xpmetrics._engines.order.reals import Cell, Real, constant, in_vectors
-from xpmetrics._inputs.backends import Array
+from xpmetrics._engines.order.reals import (
+    AHEAD,
+    Cell,
+    Real,
+    assembled,
+    constant,
+    in_vectors,
+    vector_of,
+)
+from xpmetrics._inputs.backends import NUMPY, Array
 
 _SIGN = -(2**63)
 _SHORT = 32  # samples, up to which insertion costs less than a call to NumPy
 _MOVES = _SHORT // 2  # per sample, beyond which insertion loses to sorting anew
-_EXACT, _LOSSY = numpy.zeros(1, numpy.int64), numpy.ones(1, numpy.int64)
+_LOSSY, _CROWDED = range(2)  # the flags that the loops raise
 
 
 def bind_order(extent: Extent, *, grouped: bool) -> Callable[[Array, Array], tuple[Array]]:
-    """A function from the groups' bounds and the values to their order."""
-    pack, unpack = _pack.bind(extent, (True,) * 2), _unpack.bind(extent, (True,) * 3)
-    allocate = functools.partial(numpy.empty, extent[:2], numpy.dtype(numpy.int64))
+    """A function from the groups' bounds and the values to their sorted keys."""
+    word = numpy.dtype(numpy.int64)
+    new_keys = functools.partial(numpy.empty, extent[:2], word)
+    new_flags = functools.partial(numpy.zeros, 2, word)
+    pack = _pack.bind(extent, (True,), (new_keys, new_flags))
+    settle = _settle.bind(extent, (True,) * 3)
 
     def order(bounds: Array, values: Array) -> tuple[Array]:
-        keys = allocate()
-        loss = _LOSSY if pack(bounds, values, keys) else _EXACT
+        keys, flags = pack(bounds, values)
         if grouped:
             _sort_groups(keys, bounds)
         else:
             sort_rows(keys)
-        if unpack(bounds, values, loss, keys):
-            _sort_crowded(values.reshape(keys.shape), bounds, keys)
-            unpack(bounds, values, _LOSSY, keys)
+        if grouped or flags[_LOSSY]:
+            settle(bounds, values, keys, flags)
+        if flags[_CROWDED]:
+            _sort_crowded(as_rows(values, keys.shape), bounds, keys)
         return (keys,)
 
     return order
+
+
+class Keys(Row):
+    """The keys of a segment."""
+
+    def __init__(self, segment: Segment, rows: Value) -> None:
+        super().__init__(segment.start(rows))
+        self.low_bits = segment.function.value(-1) >> _leading_zeros(2 * segment.size)
+
+    def place(self, key: Value) -> Value:
+        return (key & self.low_bits) >> 1
+
+    def look_equal(self, key: Value, other: Value) -> Value:
+        return ((key ^ other) & ~self.low_bits).equals(0)
+
+    def begins_run(self, key: Value, previous: Value) -> Value:
+        return (((key ^ previous) & ~self.low_bits) | (key & 1)).differs(0)
+
+
+def as_rows(values: Array, shape: tuple[int, ...]) -> Array:
+    """What the loops see of a caller's dense array, whose axes may stand in any order."""
+    return values.ravel("K").reshape(shape)
 
 
 def sort_rows(rows: Array) -> None:
@@ -66,7 +100,7 @@ def sort_rows(rows: Array) -> None:
 
 
 def _sort_groups(keys: Array, bounds: Array) -> None:
-    """Short groups are left to `_unpack`."""
+    """Short groups are left to `_settle`."""
     (long,) = (bounds[1:] - bounds[:-1] > _SHORT).nonzero()
 
     def sort(groups: Array) -> None:
@@ -80,17 +114,25 @@ def _sort_groups(keys: Array, bounds: Array) -> None:
 
 
 def _sort_crowded(values: Array, bounds: Array, keys: Array) -> None:
-    """Make keys that all look equal, in the order of the values."""
+    """Make keys with marks and no leading bits, in the order of the values."""
     for start, stop in itertools.pairwise(bounds.tolist()):
-        places = numpy.argsort(values[:, start:stop])
-        missing = numpy.isnan(numpy.take_along_axis(values[:, start:stop], places, axis=1))
-        keys[:, start:stop] = numpy.where(missing, places, places | _SIGN)
+        places = numpy.argsort(values[:, start:stop], stable=True)
+        ordered = numpy.take_along_axis(values[:, start:stop], places, axis=1)
+        marks = changes(NUMPY, ordered) if stop > start else 0
+        keys[:, start:stop] = numpy.where(numpy.isnan(ordered), 0, _SIGN) | 2 * places | marks
 
 
 def _ordinal(x: Real) -> Value:
-    """An integer that is ordered as the double is. Both zeros give 0."""
-    bits = x.raw.cast("bitcast", "i64")
-    return (bits < 0).choose(_SIGN - bits, bits)
+    """Integers that are ordered as the doubles are. Both zeros give 0."""
+    bits = x.raw.cast("bitcast", vector_of("i64", x.width))
+    magnitude = bits & _lanes(x, ~_SIGN)
+    return (x < 0).choose(_lanes(x, 0) - magnitude, magnitude)
+
+
+def _lanes(like: Real, word: Index) -> Value:
+    """An integer in each lane."""
+    bits = Real(like.raw.function.value(word).cast("bitcast", "double"))
+    return like.like(bits).raw.cast("bitcast", vector_of("i64", like.width))
 
 
 def _leading_zeros(value: Value) -> Value:
@@ -98,64 +140,67 @@ def _leading_zeros(value: Value) -> Value:
     return f.call("llvm.ctlz.i64", "i64", value | 1, Value(f, "i1", "false"))
 
 
-def _place_mask(size: Value) -> Value:
-    return size.function.value(-1) >> _leading_zeros(size)
-
-
-@for_each_segment()
-def _pack(segment: Segment, _: Value, rows: Value, key_rows: Value) -> None:
-    """The keys of numbers are negative, and that of NaN is its place. Flags lost bits."""
+@SegmentLoop
+def _pack(segment: Segment, _: Value, rows: Value, key_rows: Value, flags: Value) -> None:
     f, size = segment.function, segment.size
-    values, keys = segment.reals(rows), segment.words(key_rows)
+    values, keys = segment.reals(rows), Keys(segment, key_rows)
     with f.when(size > 0):
-        least, most = (Cell(constant(f, end, REGISTER_WIDTH)) for end in (math.inf, -math.inf))
-        for read in in_vectors(size, REGISTER_WIDTH):
+        least, most = (Cell(constant(f, end, 2 * REGISTER_WIDTH)) for end in (math.inf, -math.inf))
+        for read in in_vectors(size, 2 * REGISTER_WIDTH):
             x = read(values)
             least.set(x.at_most(least.get()))
             most.set(x.at_least(most.get()))
         low = _ordinal(least.get().reduced(Real.at_most))
         shared = _leading_zeros(_ordinal(most.get().reduced(Real.at_least)) - low)
-        mask, used = _place_mask(size), f.variable(0)
-        with f.loop(0, size) as place:
-            x = values[place]
-            is_number = (~x.is_nan()).cast("sext", "i64")
-            digits = ((_ordinal(x) - low) << shared) & is_number
-            used.set(used.get() | digits)
-            keys[place] = ((digits >> 1) & ~mask) | (is_number & _SIGN) | place
-        segment.flags.set((used.get() & (2 * mask + 1)).differs(0).cast("zext", "i64"))
+        whole = size & -REGISTER_WIDTH
+        for start, stop, width in ((0, whole, REGISTER_WIDTH), (whole, size, 1)):
+            words, lanes = vector_of("i64", width), functools.partial(_lanes, constant(f, 0, width))
+            ramp = assembled([Real(f.value(2 * n).cast("bitcast", "double")) for n in range(width)])
+            places = f.variable(ramp.raw.cast("bitcast", words) + lanes(2 * start))
+            offset, shift, kept, used = (
+                lanes(low),
+                lanes(shared),
+                lanes(~keys.low_bits),
+                f.variable(lanes(0)),
+            )
+            with f.loop(start, stop, width) as place:
+                x = values.vector(place, width)
+                is_number = x.equals(x).cast("sext", words)
+                digits = ((_ordinal(x) - offset) << shift) & is_number
+                used.set(used.get() | digits)
+                keys[place] = (
+                    ((digits >> lanes(1)) & kept) | (is_number & lanes(_SIGN)) | places.get()
+                )
+                places.set(places.get() + lanes(2 * width))
+            lost = used.get() & lanes(2 * keys.low_bits + 1)
+            with f.when(lost.cast("bitcast", f"i{64 * width}").differs(0)):
+                Row(flags)[_LOSSY] = 1
 
 
-@for_each_segment()
-def _unpack(segment: Segment, _: Value, rows: Value, loss: Value, key_rows: Value) -> None:
-    """Finish the sorting by insertion, and make the order. Flags where insertion gave up."""
+@SegmentLoop
+def _settle(segment: Segment, _: Value, rows: Value, key_rows: Value, flags: Value) -> None:
+    """Finish the sorting by insertion, unless that takes too long, and set the marks."""
     f, size = segment.function, segment.size
-    values, keys = segment.reals(rows), segment.words(key_rows)
-    mask, is_lossy, budget = _place_mask(size), Row(loss)[0].differs(0), f.variable(size * _MOVES)
-
-    def compare(
-        a: Value, b: Value, by_key: Value, by_value: Callable[[Real, Real], Value]
-    ) -> Value:
-        holds = f.variable(by_key)
-        with f.when(is_lossy), f.when(((a ^ b) & ~mask).equals(0), rarely=True):
-            holds.set(by_value(values[a & mask], values[b & mask]))
-        return holds.get()
-
-    with f.loop(1, size) as place:
-        key, hole = keys[place], f.variable(place)
-        with f.repeat() as leave_if:
-            other = keys[hole.get() - 1]
-            leave_if(~compare(key, other, key < other, Real.__lt__))
-            leave_if(budget.get() < 0, rarely=True)
-            keys[hole.get()], keys[hole.get() - 1] = other, key
-            hole.set(hole.get() - 1)
-            budget.set(budget.get() - 1)
-            leave_if(hole.get().equals(0))
-    previous = f.variable(0)
-    with f.loop(0, size) as place:
-        key, other = keys[place], previous.get()
-        begins = compare(key, other, ((key ^ other) & ~mask).differs(0), Real.differs)
-        keys[place] = (2 * (key & mask) + begins.cast("zext", "i64")) | (key >= 0).cast(
-            "sext", "i64"
-        )
-        previous.set(key)
-    segment.flags.set((budget.get() < 0).cast("zext", "i64"))
+    values, keys = segment.reals(rows), Keys(segment, key_rows)
+    is_lossy, budget = Row(flags)[_LOSSY].differs(0), f.variable(size * _MOVES)
+    with f.loop(1, size) as position:
+        key, before = keys[position], keys[position - 1]
+        with f.when(key <= (before | keys.low_bits), rarely=True):
+            values.fetch(keys.place(keys[(position + AHEAD).at_most(size - 1)]))
+            hole = f.variable(position)
+            with f.repeat() as leave_if:
+                other = keys[hole.get() - 1]
+                falls = f.variable(key < other)
+                with f.when(is_lossy & (key < 0)), f.when(keys.look_equal(key, other)):
+                    x, y = values[keys.place(key)], values[keys.place(other)]
+                    falls.set(x < y)
+                    keys[hole.get()] = key | (x > y).cast("zext", "i64")
+                leave_if(~falls.get() | (budget.get() < 0))
+                keys[hole.get()], keys[hole.get() - 1] = other, key
+                hole.set(hole.get() - 1)
+                budget.set(budget.get() - 1)
+                leave_if(hole.get().equals(0))
+            with f.when(hole.get() < position):
+                keys[hole.get() + 1] |= 1
+    with f.when(budget.get() < 0):
+        Row(flags)[_CROWDED] = 1

@@ -1,12 +1,13 @@
-"""Compiled walks along sorted segments. An order is what sorting.py makes."""
+"""Compiled walks along sorted segments. An order is the sorted keys of sorting.py."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator
 
 from xpmetrics._engines.cpu.ir import Function, Value
-from xpmetrics._engines.order.compiled import Row, Segment, for_each_segment
+from xpmetrics._engines.order.compiled import Row, Segment, SegmentLoop
 from xpmetrics._engines.order.reals import (
+    AHEAD,
     Cell,
     Real,
     Reals,
@@ -15,10 +16,10 @@ from xpmetrics._engines.order.reals import (
     constant,
     real,
 )
+from xpmetrics._engines.order.sorting import Keys
 
 _BITS = 3
-_FAN = 2**_BITS  # doubles in a cache line
-_AHEAD = 16  # samples
+_FAN = 1 << _BITS  # doubles in a cache line
 
 
 def _trimmed(size: Value, is_missing: Callable[[Value], Value]) -> Value:
@@ -35,12 +36,16 @@ class _Sorted:
     """The kept samples of a segment, by their positions in its order."""
 
     def __init__(self, segment: Segment, order: Value, weights: Value | None) -> None:
-        self._function, self._order = segment.function, segment.words(order)
+        self._function, self._order = segment.function, Keys(segment, order)
         self._weights = segment.reals(weights) if weights else None
-        self.size = _trimmed(segment.size, lambda position: self._order[position] < 0)
+        self.size = _trimmed(segment.size, lambda position: self._order[position] >= 0)
 
     def place(self, position: Value) -> Value:
-        return self._order[position] >> 1
+        return self._order.place(self._order[position])
+
+    def begins_run(self, position: Value) -> Value:
+        """For any position but the first."""
+        return self._order.begins_run(self._order[position], self._order[position - 1])
 
     def weight(self, position: Value) -> Real:
         return self._weights[self.place(position)] if self._weights else constant(self._function, 1)
@@ -54,15 +59,17 @@ class _Sorted:
             start, own = position.get(), Sum(f, whole=whole)
             leave_if(start >= self.size)
             with f.repeat() as end_run_if:
+                if self._weights:
+                    self._weights.fetch(self.place((position.get() + AHEAD).at_most(self.size - 1)))
                 own.add(self.weight(position.get()))
                 position.set(position.get() + 1)
                 end_run_if(position.get() >= self.size)
-                end_run_if((self._order[position.get()] & 1).differs(0))
+                end_run_if(self.begins_run(position.get()))
             yield start, position.get(), before.get(), own.get()
             before.add(own.get())
 
 
-@for_each_segment()
+@SegmentLoop
 def rank(segment: Segment, _: Value, order: Value, weights: Value | None, ranks: Value) -> None:
     samples, out = _Sorted(segment, order, weights), segment.reals(ranks)
     with samples.runs() as (start, stop, before, own):
@@ -71,7 +78,7 @@ def rank(segment: Segment, _: Value, order: Value, weights: Value | None, ranks:
             out[samples.place(position)] = middle
 
 
-@for_each_segment()
+@SegmentLoop
 def mean_difference(
     segment: Segment, _: Value, rows: Value, order: Value | None, weights: Value | None, out: Value
 ) -> None:
@@ -107,7 +114,7 @@ def mean_difference(
         segment.result(out)[0] = mean.where(span > 0, 0)
 
 
-@for_each_segment()
+@SegmentLoop
 def count_runs(
     segment: Segment,
     _: Value,
@@ -160,48 +167,59 @@ class _Balances:
         return self._nodes.after((item & -_FAN) * self._parts)
 
     def fetch(self, number: Value) -> None:
-        hints = [Value(self._function, "i32", text) for text in "131"]  # to write, into L1, data
         above = (self._largest | _FAN - 1) + 1 + (number >> _BITS)
         for item in (number, above):  # the higher levels stay in the cache
-            self._function.call("llvm.prefetch.p0", "void", self._node(item).start, *hints)
+            for part in range(self._parts):
+                self._node(item).fetch(part * _FAN)
 
-    def at(self, number: Value) -> Real:
+    def visit(self, number: Value, entering: Real | None = None) -> Real:
+        """Return the balance of a number. A weight that enters under it does not change that."""
         balance = Cell(constant(self._function, 0))
         with self._path(number) as (node, digit):
             for part in range(self._parts):
                 balance.set(balance.get() + node[digit + part * _FAN])
+            signs = self._signs.vector(_FAN - digit, _FAN)
+            if entering and self._parts == 1:
+                node[0] = node.vector(0, _FAN) + signs
+            elif entering:
+                node[0], lost = add_with_error(node.vector(0, _FAN), signs * entering)
+                node[_FAN] = node.vector(_FAN, _FAN) + lost
         return balance.get()
 
-    def enter(self, number: Value, weight: Real) -> None:
-        with self._path(number) as (node, digit):
-            signs = self._signs.vector(_FAN - digit, _FAN)
-            if self._parts == 1:
-                node[0] = node.vector(0, _FAN) + signs
-            else:
-                node[0], lost = add_with_error(node.vector(0, _FAN), signs * weight)
-                node[_FAN] = node.vector(_FAN, _FAN) + lost
+
+def surplus_room(size: int, *, weighted: bool) -> int:
+    """A number for each sample, then the nodes."""
+    return size + (size + size // (_FAN - 1) + 24 * _FAN) * (1 + weighted)
 
 
-@for_each_segment(room=lambda size: size + 2 * (size + size // (_FAN - 1) + 32 * _FAN))
+@SegmentLoop
 def surplus(
     segment: Segment, room: Value, first: Value, second: Value, weights: Value | None, out: Value
 ) -> None:
     """Concordant less discordant pairs: each sample meets those that are smaller in `first`."""
     f, samples = segment.function, _Sorted(segment, first, weights)
     numbers, free = Row(room), room + segment.size * 8
-    by_place, order, largest = Row(free), segment.words(second), f.variable(-1)
-    f.call("memset", "ptr", free, Value(f, "i32", "0"), segment.size * 8)  # for NaN on one side
-    with f.loop(0, _Sorted(segment, second, None).size) as position:
-        largest.set(largest.get() + (order[position] & 1))
-        by_place[order[position] >> 1] = largest.get()
+    by_place, others, largest = Row(free), _Sorted(segment, second, None), f.variable(0)
+    # Zeros serve the first run, and any sample that is NaN on that side alone.
+    f.call("memset", "ptr", free, Value(f, "i32", "0"), segment.size * 8)
+    with f.loop(1, others.size) as position:
+        largest.set(largest.get() + others.begins_run(position).cast("zext", "i64"))
+        by_place[others.place(position)] = largest.get()
     with f.loop(0, samples.size) as position:
         numbers[position] = by_place[samples.place(position)]
 
-    balances, total = _Balances(f, free, largest.get().at_least(0), whole=not weights), Sum(f)
+    balances, total = _Balances(f, free, largest.get(), whole=not weights), Sum(f)
+
+    def meet(position: Value, *, enters: bool) -> None:
+        balances.fetch(numbers[(position + AHEAD).at_most(samples.size - 1)])
+        weight = samples.weight(position)
+        total.add(balances.visit(numbers[position], weight if enters else None) * weight)
+
+    # Tied samples must not meet, so only the last of a run enters at once.
     with samples.runs() as (start, stop, _, _):
-        with f.loop(start, stop) as position:
-            balances.fetch(numbers[(position + _AHEAD).at_most(samples.size - 1)])
-            total.add(balances.at(numbers[position]) * samples.weight(position))
-        with f.loop(start, stop) as position:
-            balances.enter(numbers[position], samples.weight(position))
+        with f.loop(start, stop - 1) as position:
+            meet(position, enters=False)
+        meet(stop - 1, enters=True)
+        with f.loop(start, stop - 1) as position:
+            balances.visit(numbers[position], samples.weight(position))
     segment.result(out)[0] = total.get()
