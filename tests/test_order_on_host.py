@@ -55,7 +55,7 @@ def draw_weights(rng, kind, shape):
 
 
 @pytest.mark.parametrize("kind", ["even", "masked", "sparse", "weighted"])
-@pytest.mark.parametrize("size", [15, 16, 17, 63, 64, 65, 1499, 1500, 40_000, 200_000])
+@pytest.mark.parametrize("size", [15, 16, 17, 63, 64, 65, 199, 200, 1500, 40_000, 200_000])
 def test_quantiles_equal_those_of_sorted_repeats(size, kind):
     rng = np.random.default_rng(size)
     x = np.array([make(rng, size) for make in SHAPES.values()])

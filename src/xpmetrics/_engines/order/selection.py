@@ -23,9 +23,11 @@ from xpmetrics._engines.order.reals import (
     real,
 )
 
-_SAMPLED = 1500  # from this many samples on, a search of some of them gives the pivots
+_SAMPLED = 200  # from this many samples on, a search of some of them gives the pivots
 _SPARSEST, _MOST_DRAWN = 17, 2**13
-_MARGIN = 1.25  # over the root of the number drawn: 2.5 standard errors of a median's level
+# The pivots' distance from the level, as a factor and a power of the number drawn. It grows from
+# one standard error of a median's level to two and a half, as a miss becomes more costly.
+_MARGIN = 0.4, -0.375
 _FEW = 16  # samples, up to which all serve as pivots at once
 _MISSES = operator.lt, operator.le  # how a cumulative weight falls short of the two targets
 _BLOCK = 64  # samples that one word of flags stands for
@@ -137,6 +139,7 @@ class _Search:
         with f.when((left.get() > 0) & (left.get() <= _FEW)):
             values, reached, weight = self._weigh_few([Reals(s.get()) for s in sources], left.get())
             largest = values.at_least(values.like(-math.inf)).reduced(Real.at_least)
+            largest = largest.where(weight > 0, math.nan)
             for found, target, misses, follows in zip(
                 self._found, aim(weight), _MISSES, followed, strict=True
             ):
@@ -173,8 +176,8 @@ class _Search:
             with f.loop(0, count) as index:
                 for into, column in zip(drawn, columns, strict=True):
                     into[index] = column[index * stride]
-            root = Real(f.call("llvm.sqrt.f64", "double", real(count).raw))
-            margin = constant(f, _MARGIN) / root
+            factor, power = (constant(f, number) for number in _MARGIN)
+            margin = factor * Real(f.call("pow", "double", real(count).raw, power.raw))
             room = self._spare.after(count * len(columns))
             _call(f, drawn, count, (guess - margin, guess + margin), room, *pivots)
         for pivot in pivots:
