@@ -1,32 +1,69 @@
-"""Turns a function that writes a loop over one row into one that runs it on NumPy arrays."""
+"""Turns a function that writes a loop over one segment into one that runs on NumPy arrays.
+
+Samples lie in C-ordered rows of 8-byte items. A segment is one group's stretch of one row.
+"""
 
 import ctypes
 import functools
-from collections.abc import Callable
-from typing import Any, TypeAlias
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy
 
 from xpmetrics._engines.cpu.ir import Function, Index, Value, module
 from xpmetrics._engines.cpu.jit import compile_function
+from xpmetrics._engines.order.reals import Reals
 from xpmetrics._inputs.backends import NUMPY, Array
 from xpmetrics._threads import run_together, thread_limit
 
-Writer: TypeAlias = Callable[..., Value]
+T = TypeVar("T")
 
 LONG = 2**17  # from this many values on, threads pay
+_STACK_ROOM = 500  # words
+_JOB = struct.Struct("5q")  # the first segment, the one to stop at, and the extent
+_rivals = ContextVar("calls side by side", default=1)
+
+
+def own_threads() -> int:
+    return max(1, thread_limit() // _rivals.get())
 
 
 def row_shares(rows: int) -> list[slice]:
     """The rows for each thread."""
-    count = min(rows, thread_limit())
+    count = min(rows, own_threads())
     return [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
+
+
+def side_by_side(function: Callable[..., T], calls: list[Sequence[Array]]) -> list[T]:
+    """Call a function with each of some sequences of arguments. The calls divide the threads."""
+    limit, results = thread_limit(), []
+
+    def run(rivals: int, arguments: Sequence[Array]) -> T:
+        token = _rivals.set(rivals)
+        try:
+            return function(*arguments)
+        finally:
+            _rivals.reset(token)
+
+    for start in range(0, len(calls), limit):
+        turn = calls[start : start + limit]
+        results += run_together([functools.partial(run, len(turn), call) for call in turn])
+    return results
+
+
+class Extent(NamedTuple):
+    rows: int
+    size: int  # of a row
+    groups: int = 1
 
 
 class Row:
     """The items of one row of an array."""
 
-    def __init__(self, start: Value, type: str) -> None:
+    def __init__(self, start: Value, type: str = "i64") -> None:
         self._start, self._type = start, type
 
     def __getitem__(self, index: Index) -> Value:
@@ -39,50 +76,114 @@ class Row:
         return self._start + index * (1 if self._type == "i8" else 8)
 
 
-def for_each_row(*types: str) -> Callable[[Writer], Callable[..., Array]]:
+class Segment:
+    """Where a loop stands. Its methods find the segment's part of an array."""
+
+    def __init__(self, function: Function, size: Value, skipped: Value, result: Value) -> None:
+        self.function, self.size, self._skipped, self._result = function, size, skipped, result
+        self.callees: list[Function] = []
+
+    def start(self, rows: Value) -> Value:
+        return rows + self._skipped * 8
+
+    def reals(self, rows: Value) -> Reals:
+        return Reals(self.start(rows))
+
+    def words(self, rows: Value, type: str = "i64") -> Row:
+        return Row(Row(rows, type)._address(self._skipped), type)
+
+    def result(self, table: Value) -> Reals:
+        """The one item of a table of shape (groups, rows)."""
+        return Reals(table + self._result * 8)
+
+
+# Takes the segment, the address of its working memory, and an address or None for each array.
+Writer: TypeAlias = Callable[..., None]
+Allocator: TypeAlias = Callable[[], Array]
+
+
+class SegmentLoop(NamedTuple):
+    """As a decorator, it makes a loop of its writer."""
+
+    write: Writer
+
+    def bind(
+        self,
+        extent: Extent,
+        present: tuple[bool, ...],
+        allocators: tuple[Allocator, ...] = (),
+        room: int = 0,
+    ) -> Callable[..., list[Array]]:
+        """A function of the groups' bounds and of the arrays that are `present`.
+
+        It returns new arrays, which the loop takes last. Each thread gets `room` words to work in.
+        """
+        present += (True,) * len(allocators)
+        kernel, segments = _compiled(self.write, present), extent.rows * extent.groups
+        pack, whole = struct.Struct(f"{2 + sum(present)}Q").pack, _JOB.pack(0, segments, *extent)
+        empty, make = numpy.empty, operator.call
+
+        def run_alone(*arrays: Array) -> list[Array]:
+            results = [*map(make, allocators)]
+            memory = empty(room) if room > _STACK_ROOM else None
+            kernel(whole, pack(0 if memory is None else id(memory), *map(id, (*arrays, *results))))
+            return results
+
+        def run_shared(*arrays: Array) -> list[Array]:
+            results = [*map(make, allocators)]
+
+            def run(share: slice) -> None:
+                used = empty(room), *arrays, *results
+                kernel(_JOB.pack(share.start, share.stop, *extent), pack(*map(id, used)))
+
+            run_together([functools.partial(run, share) for share in row_shares(segments)])
+            return results
+
+        return run_alone if segments == 1 or extent.rows * extent.size < LONG else run_shared
+
+
+def for_each_row(*types: str) -> Callable[[Callable[..., Value]], Callable[..., Array]]:
     """The loop takes C-ordered arrays of one shape, with these types of items, or None.
 
     Its writer gets the function, the length of a row and a `Row` or None for each array. It returns
     a double, and the loop returns those of all rows as a column.
     """
 
-    def decorate(write: Writer) -> Callable[..., Array]:
-        @functools.cache
-        def variant(classes: tuple[type, ...]) -> Any:
-            present = [cls is not type(None) for cls in classes]
-            parameters = [ctypes.c_int64] * 2 + [ctypes.py_object] * (len(types) + 1)
-            return compile_function(_source(write, types, present), "rows", None, *parameters)
+    def decorate(write: Callable[..., Value]) -> Callable[..., Array]:
+        @SegmentLoop
+        def loop(segment: Segment, _: Value, *arrays: Value) -> None:
+            rows = [a and segment.words(a, type) for a, type in zip(arrays, types, strict=False)]
+            segment.result(arrays[-1]).start.store(write(segment.function, segment.size, *rows))
 
         def run(*arrays: Array) -> Array:
-            loop, (rows, size) = variant(tuple(map(type, arrays))), arrays[0].shape
-            results = numpy.empty((rows, 1))
-            if rows == 1 or rows * size < LONG:
-                loop(rows, size, results, *arrays)
-                return results
-            jobs = []
-            for share in row_shares(rows):
-                parts = [a if a is None else a[share] for a in (results, *arrays)]
-                jobs.append(functools.partial(loop, share.stop - share.start, size, *parts))
-            run_together(jobs)
-            return results
+            extent, present = Extent(*arrays[0].shape), tuple(a is not None for a in arrays)
+            bound = loop.bind(extent, present, (lambda: numpy.empty((extent.rows, 1)),))
+            return bound(numpy.array([0, extent.size]), *[a for a in arrays if a is not None])[0]
 
         return run
 
     return decorate
 
 
-def _source(write: Writer, types: tuple[str, ...], present: list[bool]) -> str:
-    function = Function("rows", ["i64", "i64", *["ptr"] * (len(types) + 1)])
-    rows, size, results, *arrays = function.parameters
+@functools.cache
+def _compiled(write: Writer, present: tuple[bool, ...]) -> Any:
+    function = Function("segments", ["ptr", "ptr"])
+    job, call = function.parameters
 
-    def items(array: Value, type: str, skipped: Index) -> Row:
-        start = (array + NUMPY.header_offset).load("ptr")
-        return Row(Row(start, type)._address(skipped), type)
+    def items(index: int) -> Value:
+        return (call.word(index, "ptr") + NUMPY.header_offset).load("ptr")
 
-    with function.loop(0, rows) as row:
-        arguments = [
-            items(array, type, row * size) if given else None
-            for array, type, given in zip(arrays, types, present, strict=True)
-        ]
-        items(results, "double", 0)[row] = write(function, size, *arguments)
-    return module(function)
+    memory = function.variable(function.allocate(f"[{_STACK_ROOM} x i64]"))
+    with function.when(call.word(0).differs(0)):
+        memory.set(items(0))
+    room, (bounds, *given) = memory.get(), [items(1 + index) for index in range(1 + sum(present))]
+    arrays = [given.pop(0) if is_given else None for is_given in present]
+    first, stop, rows, size, groups = map(job.word, range(5))
+    with function.loop(first, stop) as index:
+        row, group = index // groups, index % groups
+        start = bounds.word(group)
+        length, skipped = bounds.word(group + 1) - start, row * size + start
+        segment = Segment(function, length, skipped, group * rows + row)
+        write(segment, room, *arrays)
+    source = module(function, *segment.callees)
+    return compile_function(source, function.name, None, ctypes.c_char_p, ctypes.c_char_p)
