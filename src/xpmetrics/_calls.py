@@ -9,7 +9,8 @@ from xpmetrics._ending import Ending
 from xpmetrics._engines import Engine, FusedEngine, Output, choose_engine, execute
 from xpmetrics._engines.execute import with_gradient
 from xpmetrics._engines.fused import Launch
-from xpmetrics._engines.runner import Picker, make_runner, picker
+from xpmetrics._engines.recipe import Picker, picker
+from xpmetrics._engines.runner import make_runner
 from xpmetrics._faults import has_nan, raise_if_faulty, stray_codes
 from xpmetrics._inputs.arguments import Arguments
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
@@ -149,7 +150,9 @@ def _shortcut(
         if needs_gradient:
             launch = Prepared(with_gradient(launch.exact, plan, batch, engine, output))
         return launch, [*scan.operands, *codes]
-    if needs_gradient or any(map(operator.is_not, batch.columns.values(), arrays)):
+    # On the CPU every stage reads by address, so the shapes need no fitting.
+    is_fitted = engine.name == "cpu" or all(map(operator.is_, batch.columns.values(), arrays))
+    if needs_gradient or not is_fitted:
         return None
     run = make_runner(plan, batch, engine, output, batch.columns)
     return Prepared(lambda arrays: run(arrays)[0]), [*batch.columns, *codes]
