@@ -20,15 +20,16 @@ _SCORE, _SHARE = variable("score", per_sample=True), variable("share", per_sampl
 
 
 @functools.cache
-def _average(weighted: bool, evenly_if_all_zero: bool) -> Plan:
+def _average(weighted: bool, by_variance: bool) -> Plan:
     """Averaging over outputs is one more plan, with the outputs as its samples."""
     xp = Namespace()
     average = xp.mean(_SCORE)
     if weighted:
-        total = xp.sum(_SHARE)
-        fallback = average if evenly_if_all_zero else math.nan
+        share = _SHARE * _SHARE if by_variance else _SHARE  # from standard deviations
+        total = xp.sum(share)
+        fallback = average if by_variance else math.nan
         average = xp.where(
-            total == 0, fallback, xp.sum(_SHARE * _SCORE) / xp.where(total == 0, 1, total)
+            total == 0, fallback, xp.sum(share * _SCORE) / xp.where(total == 0, 1, total)
         )
         average = xp.where(xp.min(_SHARE) < 0, math.nan, average)
     return make_plan([average], EVERY_SAMPLE)

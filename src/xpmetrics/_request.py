@@ -35,6 +35,7 @@ from xpmetrics._plan.plan import (
     passes_before,
     passes_on_nan,
 )
+from xpmetrics._plan.ranges import stream_in_range
 from xpmetrics._plan.scan import Sampling
 
 MetricLike: TypeAlias = str | Callable[..., Any]
@@ -63,6 +64,7 @@ class Spec(NamedTuple):
     single: bool  # the result is one array, not a mapping
     wide: bool = False  # the result keeps the widest float, since more arithmetic follows
     compiled: bool = False  # the call is part of a compiled graph, where bad values give NaN
+    rescaled: bool = False  # a stream without float64, which keeps its sums at three scales
 
 
 class Request:
@@ -76,7 +78,10 @@ class Request:
         self.forbidden: list[tuple[Expr, str]] = []
         self.scores = tuple(map(self._trace, spec.asks))
         weighs = spec.multioutput == "variance_weighted"
-        self.outputs = (*self.scores, Namespace().var(Y_TRUE)) if weighs else self.scores
+        # A variance may be beyond the range of a float where its root is not.
+        self.outputs = (*self.scores, Namespace().std(Y_TRUE)) if weighs else self.scores
+        if spec.rescaled:
+            self.outputs = stream_in_range(self.outputs)[0]
         parts = walk(self.outputs)
         naive = [e for e in parts if isinstance(e.detail, NaiveScore)]
         self.naive_scores = {

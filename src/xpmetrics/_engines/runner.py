@@ -9,6 +9,7 @@ from xpmetrics._inputs.backends import NUMPY, Array
 from xpmetrics._inputs.batch import Batch
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.plan import Plan, Stage
+from xpmetrics._plan.ranges import plan_in_range
 
 Picker = Callable[[Sequence[Array]], Sequence[Array]]
 # From the known arrays, then the codes if any, to the last stage's scores and stores.
@@ -24,6 +25,8 @@ def picker(places: Sequence[int]) -> Picker:
 def make_runner(plan: Plan, batch: Batch, engine: Engine, output: Output, known: Known) -> Runner:
     """A runner for the arrays in `known`, and for any others that lie in memory as they do."""
     backend = batch.backend
+    if engine.name == "portable" and backend.float == backend.xp.float32:
+        plan = plan_in_range(plan)
     has_steps = any(stage.steps for stage in plan.stages)
     # Between kernels NumPy's calls cost a third of torch's, and its sorts are far faster.
     can_lend = engine.name == "cpu" and backend is not NUMPY and len(plan.stages) > 1

@@ -23,6 +23,7 @@ from xpmetrics._plan.rules import ADDITIVE
 from xpmetrics._plan.scan import EVERY_SAMPLE, Sampling, Scan, make_scan
 from xpmetrics._request import Request, is_mergeable
 from xpmetrics._streaming.names import name_of
+from xpmetrics._streaming.scales import at_every_scale
 
 # Takes in the five arguments of an update, and returns what `Tally.add` would.
 Add = Callable[[tuple[Any, ...]], Array]
@@ -107,6 +108,7 @@ class Moments(Tally):
     """One array of constant size: a row for each statistic, then one for each carry."""
 
     def __init__(self, request: Request, backend: Backend, output_shape: Shape) -> None:
+        request = request.replace(rescaled=backend.float == backend.xp.float32)
         super().__init__(request, backend, output_shape)
         scan = streaming_scan(request, EVERY_SAMPLE, False)
         self._program, self._statistics = scan.program, scan.statistics
@@ -180,6 +182,7 @@ class Moments(Tally):
         return {name: self.state[row, ...] for row, name in enumerate(self._names())}
 
     def load(self, arrays: Mapping[str, Array]) -> None:
+        arrays = at_every_scale(self.request.replace(rescaled=False).outputs, arrays)
         for name in self._names():
             _check_stored(arrays, name, self.frame.result_shape)
             if arrays[name].dtype not in ("float32", "float64"):
