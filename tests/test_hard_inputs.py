@@ -80,20 +80,21 @@ class Row(NamedTuple):
 
 
 def rows_for(backend):
-    # Without float64, inputs have 24 bits and their squares must stay within float32's range.
-    far, small, large = (
-        (1e9, 2.0**-80, 2.0**70) if backend.has_float64 else (1e7, 2.0**-55, 2.0**55)
-    )
+    small, large = 2.0**-80, 2.0**70
+    step = 1 if backend.has_float64 else 64  # the spacing of float32 at 1e9, or T is not stored
     errors, holed = np.arange(1.0, 101), [1, math.nan, 4, 7, 11]
     return {
         "offset": [
             Row("r2", T + 1e6, P + 1e6, "float32", R2),
-            Row("r2", T + far, P + far, "float64", R2),
+            Row("r2", T * step + 1e9, P * step + 1e9, "float64", R2),
         ],
         "scale": [
             Row("r2", T / 4096, T[::-1] / 4096, "float32", -92 / 33),
             Row("pearson", T * small, P * small, "float32", PEARSON),
             Row("pearson", T * large, P * large, "float32", PEARSON),
+            Row("pearson", T * small, P * large, "float32", PEARSON),
+            Row("r2", T * small, P * small, "float32", R2),
+            Row("r2", T * large, P * large, "float32", R2),
         ],
         "half types": [
             Row("r2", np.tile(T, 2000), np.tile(P, 2000), "float16", R2),
