@@ -12,6 +12,7 @@ from xpmetrics._calls import batch_of, pick_arguments
 from xpmetrics._engines import Engine, FusedEngine, Output, choose_engine, execute
 from xpmetrics._engines.base import Known
 from xpmetrics._engines.portable import absorb_state
+from xpmetrics._engines.portable.scales import at_every_scale
 from xpmetrics._faults import stray_codes
 from xpmetrics._inputs.arguments import Arguments
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
@@ -23,7 +24,6 @@ from xpmetrics._plan.rules import ADDITIVE
 from xpmetrics._plan.scan import EVERY_SAMPLE, Sampling, Scan, make_scan
 from xpmetrics._request import Request, is_mergeable
 from xpmetrics._streaming.names import name_of
-from xpmetrics._streaming.scales import at_every_scale
 
 # Takes in the five arguments of an update, and returns what `Tally.add` would.
 Add = Callable[[tuple[Any, ...]], Array]
@@ -182,7 +182,7 @@ class Moments(Tally):
         return {name: self.state[row, ...] for row, name in enumerate(self._names())}
 
     def load(self, arrays: Mapping[str, Array]) -> None:
-        arrays = at_every_scale(self.request.replace(rescaled=False).outputs, arrays)
+        arrays = at_every_scale(self.request.replace(rescaled=False).outputs, arrays, name_of)
         for name in self._names():
             _check_stored(arrays, name, self.frame.result_shape)
             if arrays[name].dtype not in ("float32", "float64"):

@@ -1,17 +1,18 @@
 """Moves stored statistics between devices with float64 and those that keep scaled copies."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy
 
 from xpmetrics._inputs.backends import Array
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.ranges import FAINT, stream_in_range
-from xpmetrics._streaming.names import name_of
 
 
 @numpy.errstate(all="ignore")
-def at_every_scale(outputs: tuple[Expr, ...], stored: Mapping[str, Array]) -> dict[str, Array]:
+def at_every_scale(
+    outputs: tuple[Expr, ...], stored: Mapping[str, Array], name_of: Callable[[Expr], str]
+) -> dict[str, Array]:
     """Restore in float64 what float32 could hold only in a copy, and add the copies it lacks."""
     arrays, lacking = dict(stored), []
     for statistic, (original, exponent) in stream_in_range(outputs)[1].items():
