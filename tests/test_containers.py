@@ -134,6 +134,69 @@ def test_frames(kind):
     assert found.tolist() == [MSE_WITHOUT_THE_HOLE, MSE]
 
 
+@pytest.mark.parametrize("kind", FRAMES)
+@pytest.mark.parametrize("width", [1, 20])
+@pytest.mark.parametrize("column", [T, HOLED, [1.0, 2.0, 4.0, 7.0, 11.0]])
+def test_frames_of_one_dtype(kind, width, column):
+    columns = dict.fromkeys("abcdefghijklmnopqrst"[:width], column)
+    is_categorical = kind == "pandas categories"
+    frame = pd.DataFrame(columns, dtype="category") if is_categorical else FRAMES[kind](columns)
+    found = mse(frame, np.outer(P, [1] * width), nan_policy="omit", multioutput="raw_values")
+    assert found.tolist() == [MSE_WITHOUT_THE_HOLE if column is HOLED else MSE] * width
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+@pytest.mark.parametrize("width", [1, 20])
+def test_a_frame_of_dates_alone_is_refused(library, width):
+    column = [datetime.datetime(2020, 1, 1)] * 5
+    frame = library.DataFrame({str(index): column for index in range(width)})
+    with pytest.raises(TypeError, match="y_pred holds dates"):
+        mse(np.ones((5, width)), frame)
+
+
+@pytest.mark.parametrize("shape", [(40,), (1, 40), (40, 1), (5, 9), (3, 4, 5)])
+def test_long_lists_are_read_in_order(shape):
+    values = np.random.default_rng(0).normal(size=shape)
+    values.flat[:3] = np.inf, np.nan, 5e-324
+    for nested in (values.tolist(), tuple(values.tolist())):
+        np.testing.assert_array_equal(xm.RegressionMetric(np.zeros(shape), nested).AE().ravel(),
+                                      abs(values).ravel())  # fmt: skip
+
+
+ROW = [0.5] * 40
+
+
+@pytest.mark.parametrize("last", [3, True, None, np.float32(3), decimal.Decimal(3)])
+def test_a_long_list_may_end_in_any_number(last):
+    found = xm.mean_bias_error([0] * 41, [*ROW, last])
+    np.testing.assert_equal(found, (20 + (np.nan if last is None else float(last))) / 41)
+
+
+def test_a_long_list_may_end_in_any_row():
+    masked = np.ma.masked_equal([*ROW[1:], 9.0], 9)
+    for last in (tuple(ROW), np.array(ROW), masked):
+        assert xm.mean_bias_error(np.zeros((2, 40)), [ROW, last], axis=None) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("nested", "word"),
+    [
+        ([*ROW, "4"], "text"),
+        ([*ROW, np.complex128(1j)], "complex"),
+        ([*ROW, [1.0]], "ragged"),
+        ([ROW, ROW[1:]], "ragged"),
+        ([ROW, [*ROW, 1.0]], "ragged"),
+        ([ROW, []], "ragged"),
+        ([ROW, 1.0], "ragged"),
+        ([[0.5] * 10**6, *[[]] * 10**6], "ragged"),
+    ],
+    ids=lambda part: part if isinstance(part, str) else "",
+)
+def test_a_long_list_that_ends_badly_is_refused(nested, word):
+    with pytest.raises((TypeError, ValueError), match=f"^y_pred .*{word}.*; "):
+        mse(ROW, nested)
+
+
 def test_ranges_and_memory_maps(tmp_path):
     assert mse(range(5), range(0, 10, 2)) == 6
     np.save(tmp_path / "y.npy", np.array(T, "float32"))

@@ -1,9 +1,14 @@
 """Lists, frames and the other containers of host data, as NumPy arrays."""
 
+import contextlib
+import ctypes
 import decimal
+import functools
+import math
 import numbers
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import numpy
 
@@ -14,12 +19,103 @@ _KINDS = {
     "c": "complex numbers", "V": "records",
 }  # fmt: skip
 _CODES = "; make integer codes with numpy.unique(labels, return_inverse=True)[1]"
+# What every engine reads as it is.
+PLAIN_DTYPES = frozenset(map(numpy.dtype, "?bBhHiIlLqQefd"))
+_POLARS_NUMBERS = {"Float32", "Float64"} | {
+    f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)
+}
+_NESTING = (list, tuple)
+_FLOAT_AND_NESTING = (float, *_NESTING)
+_DEEPEST = 64  # as NumPy's axes. A list may contain itself.
+_LONG_LIST = 32
+_WIDE_FRAME = 12  # fewer columns are converted in the time that polars takes to wake its threads
+
+# Copies nested lists and tuples of exact floats into an array of their shape, and returns null on
+# meeting any other type or length. It reads objects as the C macros Py_TYPE, Py_SIZE,
+# PyList_GET_ITEM, PyTuple_GET_ITEM, PyFloat_AS_DOUBLE and PyArray_DATA, _NDIM and _DIMS do.
+_COPY_FLOATS = f"""
+define ptr @copy(ptr %value, ptr %array, ptr %types) {{
+  %data.at = getelementptr i8, ptr %array, i64 16
+  %ndim.at = getelementptr i8, ptr %array, i64 24
+  %shape.at = getelementptr i8, ptr %array, i64 32
+  %types.at = getelementptr i8, ptr %types, i64 {tuple.__basicsize__}
+  %data = load ptr, ptr %data.at
+  %ndim = load i32, ptr %ndim.at
+  %shape = load ptr, ptr %shape.at
+  %known = load [3 x ptr], ptr %types.at
+  %float = extractvalue [3 x ptr] %known, 0
+  %list = extractvalue [3 x ptr] %known, 1
+  %tuple = extractvalue [3 x ptr] %known, 2
+  %end = call ptr @row(
+    ptr %value, ptr %data, i32 %ndim, ptr %shape, ptr %float, ptr %list, ptr %tuple)
+  ret ptr %end
+}}
+
+define internal ptr @row(
+    ptr %row, ptr %start, i32 %ndim, ptr %shape, ptr %float, ptr %list, ptr %tuple) {{
+  %type.at = getelementptr i8, ptr %row, i64 8
+  %type = load ptr, ptr %type.at
+  %is_list = icmp eq ptr %type, %list
+  %is_tuple = icmp eq ptr %type, %tuple
+  %nests = or i1 %is_list, %is_tuple
+  br i1 %nests, label %measure, label %refuse
+measure:
+  %size.at = getelementptr i8, ptr %row, i64 16
+  %size = load i64, ptr %size.at
+  %wanted = load i64, ptr %shape
+  %fits = icmp eq i64 %size, %wanted
+  br i1 %fits, label %open, label %refuse
+open:
+  %list.items.at = getelementptr i8, ptr %row, i64 24
+  %list.items = load ptr, ptr %list.items.at
+  %tuple.items = getelementptr i8, ptr %row, i64 {tuple.__basicsize__}
+  %items = select i1 %is_list, ptr %list.items, ptr %tuple.items
+  %inner.ndim = sub i32 %ndim, 1
+  %inner.shape = getelementptr i64, ptr %shape, i64 1
+  %is_last = icmp eq i32 %inner.ndim, 0
+  br label %next
+next:
+  %index = phi i64 [0, %open], [%following, %advance]
+  %out = phi ptr [%start, %open], [%end, %advance]
+  %item.at = getelementptr ptr, ptr %items, i64 %index
+  %item = load ptr, ptr %item.at
+  br i1 %is_last, label %check, label %descend
+check:
+  %item.type.at = getelementptr i8, ptr %item, i64 8
+  %item.type = load ptr, ptr %item.type.at
+  %is_float = icmp eq ptr %item.type, %float
+  br i1 %is_float, label %write, label %refuse
+write:
+  %number.at = getelementptr i8, ptr %item, i64 16
+  %number = load double, ptr %number.at
+  store double %number, ptr %out
+  %number.end = getelementptr double, ptr %out, i64 1
+  br label %advance
+descend:
+  %row.end = call ptr @row(
+    ptr %item, ptr %out, i32 %inner.ndim, ptr %inner.shape, ptr %float, ptr %list, ptr %tuple)
+  %failed = icmp eq ptr %row.end, null
+  br i1 %failed, label %refuse, label %advance
+advance:
+  %end = phi ptr [%number.end, %write], [%row.end, %descend]
+  %following = add i64 %index, 1
+  %more = icmp slt i64 %following, %size
+  br i1 %more, label %next, label %done
+done:
+  ret ptr %end
+refuse:
+  ret ptr null
+}}
+"""
 
 
 def to_numpy(value: Any, name: str) -> tuple[Array, Array | None]:
     """Return the numbers in `value`, missing ones as NaN, and what a `numpy.ma` mask hides."""
-    if type(value) is not numpy.ndarray:
-        value = _decoded(value, name)
+    container: type = type(value)
+    if container is not numpy.ndarray:
+        value = _decoder(container)(value, name)
+    if type(value) is numpy.ndarray and value.dtype in PLAIN_DTYPES:
+        return value, None
     try:
         array = numpy.asarray(value)
     except ValueError as error:
@@ -36,56 +132,118 @@ def to_numpy(value: Any, name: str) -> tuple[Array, Array | None]:
     return (_from_objects(array, name) if array.dtype.kind == "O" else array), hidden
 
 
-def _decoded(value: Any, name: str) -> Any:
-    """Take apart what its own library would convert wrongly."""
-    if is_instance(value, "pandas", "Series") and isinstance(value.dtype, numpy.dtype):
-        return value.values  # eight times faster than numpy.asarray
-    if "dask" in sys.modules:
-        _refuse_lazy(value, name)
-    if type(value) is list:
-        return value
-    if type(value).__module__.startswith("scipy.sparse"):
-        raise TypeError(f"{name} is a sparse {type(value).__name__}; pass {name}.toarray()")
-    if is_instance(value, "polars", "Series"):
-        if (kind := type(value.dtype).__name__) == "Struct":
-            raise _not_numbers(name, "records")
-        return (value.cast(float) if kind.endswith("Int128") else value).to_numpy()
-    if is_instance(value, "pyarrow", "ChunkedArray") and hasattr(value.type, "index_type"):
-        return value.cast(value.type.value_type)  # or a null would read as one of the values
-    if is_instance(value, "pandas", "DataFrame") and all(map(_is_plain, value.dtypes.values)):
-        return value.to_numpy()
-    columns = _columns(value)
-    if columns is None:
-        return value
-    # As a whole, a frame can turn dates and missing categories into numbers.
+@functools.lru_cache(maxsize=256)
+def _decoder(kind: type) -> Callable[[Any, str], Any]:
+    """What takes apart a container that NumPy would convert wrongly or slowly."""
+    if kind is list or kind is tuple:
+        return _from_list
+    for module, name, decode in (
+        ("pandas", "Series", _from_pandas_series),
+        ("pandas", "DataFrame", _from_pandas_frame),
+        ("polars", "Series", _from_polars_series),
+        ("polars", "DataFrame", _from_polars_frame),
+        ("pyarrow", "ChunkedArray", _from_arrow_chunks),
+        ("pyarrow", "Table", _from_arrow_table),
+        ("pyarrow", "RecordBatch", _from_arrow_table),
+    ):
+        if is_subclass(kind, module, name):
+            return decode
+    return _refuse_sparse if kind.__module__.startswith("scipy.sparse") else _unless_lazy
+
+
+def _from_pandas_series(series: Any, name: str) -> Any:
+    # numpy.asarray takes five times as long.
+    return series.values if isinstance(series.dtype, numpy.dtype) else series
+
+
+def _from_pandas_frame(frame: Any, name: str) -> Array:
+    dtypes = frame.dtypes.values
+    if all(isinstance(dtype, numpy.dtype) and dtype.kind in "iuf" for dtype in set(dtypes)):
+        return frame.to_numpy()
+    return _from_columns([column for _, column in frame.items()], len(frame), name)
+
+
+def _from_polars_series(series: Any, name: str) -> Array:
+    if (kind := type(series.dtype).__name__) == "Struct":
+        raise _not_numbers(name, "records")
+    return (series.cast(float) if kind.endswith("Int128") else series).to_numpy()
+
+
+def _from_polars_frame(frame: Any, name: str) -> Array:
+    if frame.width >= _WIDE_FRAME:
+        kinds = set(map(type, frame.dtypes))
+        if len(kinds) == 1 and kinds.pop().__name__ in _POLARS_NUMBERS:
+            return frame.to_numpy()
+    return _from_columns(frame.get_columns(), len(frame), name)
+
+
+def _from_arrow_chunks(chunks: Any, name: str) -> Any:
+    # In a dictionary, a null would read as one of the values.
+    return chunks.cast(chunks.type.value_type) if hasattr(chunks.type, "index_type") else chunks
+
+
+def _from_arrow_table(table: Any, name: str) -> Array:
+    return _from_columns(table.columns, len(table), name)
+
+
+def _from_columns(columns: list[Any], rows: int, name: str) -> Array:
+    """As a whole, a frame can turn dates and missing categories into numbers."""
     converted = [to_numpy(column, name)[0] for column in columns]
-    return numpy.stack(converted).swapaxes(0, 1) if converted else numpy.empty((len(value), 0))
+    return numpy.array(converted).swapaxes(0, 1) if converted else numpy.empty((rows, 0))
 
 
-def _refuse_lazy(value: Any, name: str) -> None:
+def _from_list(value: Any, name: str) -> Any:
+    shape: list[int] = []
+    first = value
+    while type(first) in _NESTING and first and len(shape) < _DEEPEST:
+        shape.append(len(first))
+        first = first[0]
+    if type(first) is not float:
+        return _unless_lazy(value, name)
+    if math.prod(shape) >= _LONG_LIST and (copy := _float_copier()):
+        with contextlib.suppress(MemoryError):  # a ragged list's first row can promise any size
+            if copy(value, array := numpy.empty(shape), _FLOAT_AND_NESTING):
+                return array
+    return value
+
+
+@functools.cache
+def _float_copier() -> Any:
+    """`_COPY_FLOATS` as a function that holds the GIL, so that no list changes under it."""
+    if sys.implementation.name != "cpython" or object.__basicsize__ != 16 or sys.maxsize < 2**32:
+        return None  # objects lie otherwise, as they also do in builds without a GIL
+    try:
+        from xpmetrics._engines.cpu.jit import compile_function
+
+        compiled = compile_function(_COPY_FLOATS, "copy", None)
+    except (ImportError, OSError):
+        return None  # the choice of an engine warns of it
+    copy: Any = ctypes.cast(compiled, ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.py_object] * 3))
+    copy.owner = compiled  # the code is freed with it
+    return copy
+
+
+def _refuse_sparse(value: Any, name: str) -> NoReturn:
+    raise TypeError(f"{name} is a sparse {type(value).__name__}; pass {name}.toarray()")
+
+
+def _unless_lazy(value: Any, name: str) -> Any:
     """NumPy would compute a Dask collection, alone or in a list, and bring all of it here."""
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
-    if hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
+    first = value
+    for _ in range(_DEEPEST):
+        if not (isinstance(first, _NESTING) and first):
+            break
+        first = first[0]
+    if hasattr(type(first), "__dask_graph__") and first.__dask_graph__() is not None:
         raise TypeError(
-            f"{name} holds a Dask {type(value).__name__}, which would be gathered here. Only the "
+            f"{name} holds a Dask {type(first).__name__}, which would be gathered here. Only the "
             "data of a metric function or of evaluate may be a Dask array: call .compute() first"
         )
+    return value
 
 
-def _is_plain(dtype: Any) -> bool:
-    return isinstance(dtype, numpy.dtype) and dtype.kind in "iuf"
-
-
-def _columns(value: Any) -> Any:
-    """The columns of a frame, or None for anything else."""
-    if is_instance(value, "pandas", "DataFrame"):
-        return [column for _, column in value.items()]
-    if is_instance(value, "polars", "DataFrame"):
-        return value.get_columns()
-    if is_instance(value, "pyarrow", "Table") or is_instance(value, "pyarrow", "RecordBatch"):
-        return value.columns
-    return None
+def is_subclass(kind: type, module: str, name: str) -> bool:
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
 def _mask(value: Any, shape: tuple[int, ...]) -> Array | None:

@@ -1,85 +1,114 @@
 """Refuses containers that would pair up differently by label than by position."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy
-
-from xpmetrics._inputs.backends import is_instance
+from xpmetrics._inputs.convert import is_subclass
 from xpmetrics._inputs.frame import SKLEARN_AXIS
 
 _PER_SAMPLE = ("sample_weight", "where", "groups", "clusters")
 _ADVICE = "align them (reindex, select or transpose), or pass arrays to pair them by position"
 
 
+# For each axis of a container: its labels or None, and the name of its dimension or None.
+_Axes = tuple[Sequence[Any], tuple[Any, ...]]
+
+
 class _Axis(NamedTuple):
-    labels: Any = None
-    dimension: Any = None
+    argument: str
+    own: int  # its place among the argument's axes
+    position: int  # and in the frame
+    dimension: Any
+
+
+def has_labels(kind: type) -> bool:
+    return _reader(kind) is not None
 
 
 def check_labels(
     named: Mapping[str, Any], ndim: int, axis: Any, members: bool, extras: Iterable[Any]
 ) -> None:
     """`ndim` is the frame's. `extras` are array parameters, whose labels may name outputs."""
-    labelled = {name: axes for name, value in named.items() if (axes := _axes(value))}
-    if not labelled:
-        return
+    labels, dimensions = {}, []
+    for name, value in named.items():
+        kind: type = type(value)
+        if read := _reader(kind):
+            labels[name], own = read(value)
+            dimensions.append((name, own))
+    pairs, outputs = _lined_up(tuple(dimensions), ndim, axis, members)
+    for (first, ours, position, _), (second, theirs, _, _) in pairs:
+        if _is_reordered(labels[first][ours], labels[second][theirs]):
+            raise _misaligned(first, second, position)
+    for extra in extras:
+        container: type = type(extra)
+        if read := _reader(container):
+            for others, (name, ours, position, _) in itertools.product(read(extra)[0], outputs):
+                if _is_reordered(labels[name][ours], others):
+                    raise _misaligned(name, "multioutput or y_train", position)
+
+
+@functools.lru_cache(maxsize=256)
+def _lined_up(
+    dimensions: tuple[tuple[str, tuple[Any, ...]], ...], ndim: int, axis: Any, members: bool
+) -> tuple[list[tuple[_Axis, _Axis]], list[_Axis]]:
+    """The pairs of axes that meet in the frame, and the axes that hold outputs."""
     asked = (0,) if axis is SKLEARN_AXIS else axis if isinstance(axis, tuple) else (axis,)
     samples = range(ndim) if axis is None else [index % max(ndim, 1) for index in asked]
 
-    placed: list[tuple[str, int, _Axis]] = []
-    for name, axes in labelled.items():
+    placed: list[_Axis] = []
+    for name, axes in dimensions:
         is_data = name not in _PER_SAMPLE
         axes = axes[:-1] if members and is_data and name != "y_true" else axes
         if not is_data and len(axes) == len(samples) == 1:
             first = samples[0]
         else:
             first = 0 if axis is SKLEARN_AXIS else ndim - len(axes)
-        placed += [(name, position, own) for position, own in enumerate(axes, first)]
+        placed += [_Axis(name, own, first + own, dimension) for own, dimension in enumerate(axes)]
 
-    for (first_name, here, ours), (name, there, theirs) in itertools.combinations(placed, 2):
-        if here == there:
-            _check_order(first_name, ours, name, theirs, here)
+    pairs = []
+    for ours, theirs in itertools.combinations(placed, 2):
+        if ours.position == theirs.position:
+            pairs.append((ours, theirs))
         elif ours.dimension is not None and ours.dimension == theirs.dimension:
             raise ValueError(
-                f"dimension {ours.dimension!r} would be axis {here} of {first_name} but axis "
-                f"{there} of {name}: {_ADVICE}"
+                f"dimension {ours.dimension!r} would be axis {ours.position} of {ours.argument} "
+                f"but axis {theirs.position} of {theirs.argument}: {_ADVICE}"
             )
-    for theirs in itertools.chain.from_iterable(map(_axes, extras)):
-        for name, position, ours in placed:
-            if position not in samples:
-                _check_order(name, ours, "multioutput or y_train", theirs, position)
+    return pairs, [ours for ours in placed if ours.position not in samples]
 
 
-def _axes(value: Any) -> list[_Axis]:
-    if type(value) is list or type(value) is numpy.ndarray:
-        return []
-    if is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "DataFrame"):
-        return [_Axis(labels) for labels in value.axes]
-    if is_instance(value, "polars", "DataFrame"):
-        return [_Axis(), _Axis(value.columns)]
-    if is_instance(value, "pyarrow", "Table") or is_instance(value, "pyarrow", "RecordBatch"):
-        return [_Axis(), _Axis(value.column_names)]
-    if is_instance(value, "xarray", "DataArray"):
-        # A name that xarray made up says nothing about what the axis holds.
-        return [
-            _Axis(value.indexes.get(name), None if name == f"dim_{index}" else name)
-            for index, name in enumerate(value.dims)
-        ]
-    return []
+@functools.lru_cache(maxsize=256)
+def _reader(kind: type) -> Callable[[Any], _Axes] | None:
+    if is_subclass(kind, "pandas", "Series"):
+        return lambda series: ((series.index,), (None,))
+    if is_subclass(kind, "pandas", "DataFrame"):
+        return lambda frame: (frame.axes, (None, None))
+    if is_subclass(kind, "polars", "DataFrame"):
+        return lambda frame: ((None, frame.columns), (None, None))
+    if is_subclass(kind, "pyarrow", "Table") or is_subclass(kind, "pyarrow", "RecordBatch"):
+        return lambda table: ((None, table.column_names), (None, None))
+    return _xarray_axes if is_subclass(kind, "xarray", "DataArray") else None
 
 
-def _check_order(first: str, ours: _Axis, second: str, theirs: _Axis, position: int) -> None:
-    if _is_reordered(ours.labels, theirs.labels):
-        raise ValueError(
-            f"{first} and {second} have the same labels in another order along axis {position}: "
-            f"{_ADVICE}"
-        )
+def _xarray_axes(array: Any) -> _Axes:
+    # A name that xarray made up says nothing about what the axis holds.
+    names = (None if name == f"dim_{index}" else name for index, name in enumerate(array.dims))
+    return [*map(array.indexes.get, array.dims)], tuple(names)
+
+
+def _misaligned(first: str, second: str, position: int) -> ValueError:
+    return ValueError(
+        f"{first} and {second} have the same labels in another order along axis {position}: "
+        f"{_ADVICE}"
+    )
 
 
 def _is_reordered(ours: Any, theirs: Any) -> bool:
     if ours is None or theirs is None or ours is theirs or len(ours) != len(theirs):
+        return False
+    if type(ours) is list is type(theirs) and ours == theirs:
         return False
     if hasattr(ours, "nlevels") and hasattr(theirs, "nlevels"):
         # pandas settles the usual cases without making a Python object of each label.
