@@ -64,6 +64,19 @@ def test_weights_arrive(routing):
     assert search.best_score_ == pytest.approx(np.mean(expected), rel=1e-10)
 
 
+def test_several_scorers_share_one_prediction(monkeypatch):
+    calls, predict = [], Ridge.predict
+    counted = functools.wraps(predict)(lambda *call: calls.append(call) or predict(*call))
+    monkeypatch.setattr(Ridge, "predict", counted)
+    scoring = {"mae": xm.scorer("mae"), "bias": xm.scorer("bias"), "r2": "r2"}
+    model = Ridge().fit(X, Y)
+    found = metrics.check_scoring(model, scoring)(model, X, Y + 1)
+    assert len(calls) == 1
+    errors = predict(model, X) - Y - 1
+    assert found["mae"] == pytest.approx(-abs(errors).mean(), rel=1e-10)
+    assert found["bias"] == pytest.approx(-abs(errors.mean()), rel=1e-10)
+
+
 def test_pickles_and_names_its_metric():
     model, scoring = Ridge().fit(X, Y), pickle.loads(pickle.dumps(xm.scorer("pinball", alpha=0.9)))
     assert scoring(model, X, Y) == pytest.approx(PINBALL(model, X, Y), rel=1e-10)

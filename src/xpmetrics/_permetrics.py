@@ -81,7 +81,7 @@ class _Code:
     def finish(self, scores: Array, settings: _Settings) -> Any:
         """From the metric's score per output to what the caller asked for."""
         multi_output, force_finite, finite_value, _ = settings
-        if is_instance(scores, "dask.array", "Array"):
+        if type(scores) is not numpy.ndarray and is_instance(scores, "dask.array", "Array"):
             scores = scores.compute()
         if self.factor != 1:
             scores = scores * self.factor
@@ -89,14 +89,14 @@ class _Code:
         xp = backend.xp
         if force_finite and finite_value is not None:
             scores = xp.where(xp.isfinite(scores), scores, xp.full_like(scores, finite_value))
-        if scores.shape == (1,):
-            return float(backend.detach(scores)[0])
+        if scores.shape in ((1,), ()):
+            return float(scores.item() if hasattr(scores, "item") else xp.reshape(scores, ()))
         if isinstance(multi_output, str) and multi_output == "raw_values":
             return scores
         scores = backend.widen(backend.detach(scores))
         with backend.quietly():
             if multi_output is None or isinstance(multi_output, str):
-                return float(xp.mean(scores))
+                return float(xp.sum(scores)) / math.prod(scores.shape)
             weights = backend.widen(as_array(multi_output, "multi_output", backend))
             if weights.shape != scores.shape:
                 raise ValueError(
@@ -116,9 +116,8 @@ class _Code:
         )
 
 
-def _are_host_vectors(y_true: Any, y_pred: Any) -> bool:
-    plain = type(y_true) is numpy.ndarray is type(y_pred)
-    return plain and y_true.ndim == 1 and y_true.shape == y_pred.shape
+def _are_vectors(y_true: Any, y_pred: Any) -> bool:
+    return getattr(y_true, "ndim", None) == 1 == getattr(y_pred, "ndim", None)
 
 
 def _score(
@@ -131,9 +130,12 @@ def _score(
     ) -> Any:
         y_true, y_pred = self._data(y_true, y_pred)
         metric, parameters, settings = code.bind(y_true, args, options)
-        if settings is _DEFAULTS and _are_host_vectors(y_true, y_pred):
-            return float(metric(y_true, y_pred, **parameters)) * factor  # most calls, so kept short
         weight = settings.sample_weight
+        if settings.finite_value is None and _are_vectors(y_true, y_pred):  # most calls
+            score = metric(y_true, y_pred, sample_weight=weight, **parameters)
+            if isinstance(score, float):
+                return float(score) * factor
+            return code.finish(score, settings)
         raw = metric(y_true, y_pred, sample_weight=weight, multioutput="raw_values", **parameters)
         return code.finish(raw, settings)
 
@@ -149,7 +151,8 @@ def _elementwise(formula: Callable[[Any, Array, Array], Array]) -> Method:
 
     def method(self: "RegressionMetric", y_true: Any = None, y_pred: Any = None) -> Array:
         y_true, y_pred = self._data(y_true, y_pred)
-        if _are_host_vectors(y_true, y_pred) and y_true.dtype == y_pred.dtype == float:
+        is_plain = type(y_true) is numpy.ndarray is type(y_pred) and _are_vectors(y_true, y_pred)
+        if is_plain and y_true.shape == y_pred.shape and y_true.dtype == y_pred.dtype == float:
             return quiet_formula(numpy, y_true, y_pred)  # nothing to convert
         backend, given = gather(Arguments(y_true, y_pred))
         xp, pair = backend.xp, given[:2]

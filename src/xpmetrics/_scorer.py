@@ -1,5 +1,6 @@
 """Metrics as scorers for scikit-learn's model selection."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,24 +16,50 @@ class _ScoreFunction:
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         self.__name__ = function.__name__
-        self.function, self.options = function, options
+        definition = definition_of(function)
+        self._function, self._options = function, options
+        self._best = definition.best if definition.direction == "nearest" else None
+        self._multioutput = options.get("multioutput")
+        if self._best is not None:  # per output, or opposite biases would cancel
+            self._options = options | {"multioutput": "raw_values"}
 
     # scikit-learn passes weights only to a signature that names them.
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> float:
-        definition, options = definition_of(self.function), self.options
-        if definition.direction == "nearest":  # per output, or opposite biases would cancel
-            options = options | {"multioutput": "raw_values"}
-        scores = self.function(y_true, y_pred, sample_weight=sample_weight, **options)
-        if definition.direction != "nearest" and not scores.ndim:
+        scores = self._function(y_true, y_pred, sample_weight=sample_weight, **self._options)
+        if self._best is None and not scores.ndim:
             return float(scores)
         scores = (backend_of(scores) or NUMPY).to_numpy(scores)
-        if definition.direction != "nearest":
+        if self._best is None:
             return float(scores.mean())
-        distances = numpy.abs(scores - definition.best)
-        weights = self.options.get("multioutput")
+        weights = self._multioutput
+        if scores.size == 1 and weights is None:
+            return abs(float(scores.item()) - self._best)
+        distances = numpy.abs(scores - self._best)
         if weights is None or isinstance(weights, str):
             return float(distances.mean())
         return float(numpy.average(distances, weights=weights))
+
+
+@functools.cache
+def _scorer_class() -> type:
+    """Only for a class of its own does scikit-learn share one prediction among several scorers."""
+    from sklearn.metrics import make_scorer
+
+    class Scorer(type(make_scorer(len))):  # type: ignore[misc]
+        def __call__(self, estimator: Any, X: Any, y_true: Any, *args: Any, **metadata: Any) -> Any:
+            if args or metadata:
+                return super().__call__(estimator, X, y_true, *args, **metadata)
+            # scikit-learn's inspection of the estimator takes twice as long as a small score.
+            return self.sign * self.function(y_true, estimator.predict(X))
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _blank_scorer, (), vars(self)
+
+    return Scorer
+
+
+def _blank_scorer() -> Any:
+    return object.__new__(_scorer_class())
 
 
 def scorer(metric: MetricLike, **options: Any) -> Any:
@@ -58,7 +85,9 @@ def scorer(metric: MetricLike, **options: Any) -> Any:
     from sklearn.metrics import make_scorer
 
     higher = definition_of(function).direction == "higher"
-    made = make_scorer(_ScoreFunction(function, options), greater_is_better=higher)
+    scoring, made = _ScoreFunction(function, options), _blank_scorer()
+    theirs = make_scorer(scoring, greater_is_better=higher)
+    vars(made).update(vars(theirs), function=scoring, sign=1 if higher else -1)
     with sklearn.config_context(enable_metadata_routing=True):
         return made.set_score_request(sample_weight=True)
 
