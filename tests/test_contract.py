@@ -15,7 +15,7 @@ import torch
 from layouts import typed
 
 import xpmetrics as xm
-from xpmetrics._engines.portable.reducers import Whole
+from xpmetrics._engines.portable.sweep import Sweep
 from xpmetrics._inputs.backends import backend_of
 
 T = np.array([1.0, 2, 4, 7, 11])
@@ -329,8 +329,8 @@ def test_the_engine_follows_from_the_input(backend):
 
 
 def test_a_forced_engine_does_not_reuse_the_launch_of_another(monkeypatch):
-    sums, add_up = [], Whole.sum
-    monkeypatch.setattr(Whole, "sum", lambda *call: sums.append(call) or add_up(*call))
+    sums, add_up = [], Sweep.__call__
+    monkeypatch.setattr(Sweep, "__call__", lambda *call: sums.append(call) or add_up(*call))
     for engine in ("auto", "portable", "auto"):
         sums.clear()
         with xm.use_engine(engine):
