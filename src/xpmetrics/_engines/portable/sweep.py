@@ -40,8 +40,11 @@ class Sweep:
         scan, backend, frame = self._scan, self._backend, self._frame
         # A graph keeps every block alive anyway, and a compiler would unroll them.
         if not differentiable and scan.reads_samples and _cut(frame, backend):
-            evaluate, gather = arithmetic(backend, False), _gather_in_blocks
-            return functools.partial(self._results, evaluate, gather)
+            if backend.engine == "cpu":
+                # glibc keeps twice the largest allocation that it has seen freed. Short of that,
+                # each block's temporaries go back to the system, and faults take 80% of the time.
+                backend.xp.empty(4 * backend.block_size, dtype=backend.float, device=backend.device)
+            return functools.partial(self._results, arithmetic(backend, False), _gather_in_blocks)
         tape = Tape()
         inputs = _inputs(tape, scan, frame)
         if self._absorbs:
