@@ -11,7 +11,9 @@ from streams import FAMILIES, accumulator_for, feed, stored, wrong
 
 import xpmetrics as xm
 
-STRICT, NUMPY = backends.load("strict-float32"), backends.load("numpy")
+STRICT, JAX, NUMPY = map(backends.load, ["strict-float32", "jax", "numpy"])
+METRICS = {row.key: row.metric for row in POINTWISE}
+COMPILED = jax.jit(lambda y, p: xm.evaluate(y, p, METRICS))
 Y, P, WEIGHTS = stored(*make_data(12), make_data(12, 1)[0])
 SCALES = [2.0**exponent for exponent in (-100, -66, -40, 40, 63, 100, 124)]
 SQUARED = [BY_KEY[key] for key in ("r2_score", "root_mean_squared_error", "pearson_correlation")]
@@ -32,16 +34,22 @@ def misses(scores, family, *data):
 @pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
 def test_every_metric_at_every_scale(scale, weights):
     y, p = Y * scale, P * scale
-    metrics = {row.key: row.metric for row in POINTWISE}
-    scores = xm.evaluate(STRICT.array(y), STRICT.array(p), metrics, sample_weight=weights)
+    scores = xm.evaluate(STRICT.array(y), STRICT.array(p), METRICS, sample_weight=weights)
     assert not misses(scores, POINTWISE, y, p, weights)
 
 
 @pytest.mark.parametrize("scale", SCALES, ids=math.log2)
-def test_every_stream_at_every_scale(scale):
+def test_a_compiler_does_not_undo_the_scaling(scale):
+    y, p = Y * scale, P * scale
+    assert not misses(COMPILED(JAX.array(y), JAX.array(p)), POINTWISE, y, p)
+
+
+@pytest.mark.parametrize("scale", SCALES, ids=math.log2)
+@pytest.mark.parametrize("device", [STRICT, JAX], ids=["strict", "jax"])
+def test_every_stream_at_every_scale(device, scale):
     family, y, p = FAMILIES["statistics"], Y * scale, P * scale
     acc = accumulator_for(family)
-    feed(acc, STRICT, y, p, [1, 7])
+    feed(acc, device, y, p, [4, 8])
     assert not misses(acc.compute(), family, y, p)
 
 
@@ -62,10 +70,11 @@ def test_each_output_and_group_has_its_own_scale_and_dropped_samples_have_none()
 
 
 @pytest.mark.parametrize("scale", [2.0**-90, 2.0**80], ids=math.log2)
-def test_outputs_weigh_by_variances_beyond_the_range(scale):
+@pytest.mark.parametrize("device", [STRICT, JAX], ids=["strict", "jax"])
+def test_outputs_weigh_by_variances_beyond_the_range(device, scale):
     y, p = np.c_[Y, 3 * Y], np.c_[P, 3 * P[::-1]]
     expected = 1 - np.mean((p - y) ** 2, axis=0).sum() / y.var(axis=0).sum()
-    data = STRICT.array(y * scale), STRICT.array(p * scale)
+    data = device.array(y * scale), device.array(p * scale)
     acc = xm.Accumulator("r2", multioutput="variance_weighted")
     acc.update(*data)
     for found in (xm.r2_score(*data, multioutput="variance_weighted"), acc.compute()["r2"]):
@@ -78,7 +87,8 @@ def test_small_errors_among_large_values():
 
 
 @pytest.mark.parametrize("scale", [2.0**-90, 1, 2.0**80], ids=math.log2)
-def test_a_users_formula(scale):
+@pytest.mark.parametrize("device", [STRICT, JAX], ids=["strict", "jax"])
+def test_a_users_formula(device, scale):
     @xm.metric(best=None, direction=None, listed=False)
     def odd(xp, y_true, y_pred):
         error = y_pred - y_true
@@ -87,7 +97,7 @@ def test_a_users_formula(scale):
 
     e = P - Y
     expected = np.mean(2 * e**2 * (e > 0) + Y**2) / (Y.std() * P.std() + e.mean() ** 2)
-    data, acc = (STRICT.array(Y * scale), STRICT.array(P * scale)), xm.Accumulator(odd)
+    data, acc = (device.array(Y * scale), device.array(P * scale)), xm.Accumulator(odd)
     acc.update(*data)
     for found in (odd(*data), acc.compute()["odd"]):
         assert float(found) == pytest.approx(expected, rel=1e-5)

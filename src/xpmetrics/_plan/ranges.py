@@ -109,12 +109,12 @@ def _rewritten(
             degree *= term.args[1].detail if term.op == "pow" else 1
             return _combined(term, [scaled(arg, exponent_of, degree) for arg in term.args])
         exponent = exponent_of([done[term].value], degree)
-        return _Wide(done[term].value * 2**-exponent, exponent)
+        return _Wide(_shifted(done[term].value, exponent), exponent)
 
     def centred(side: Expr, exponent_of: _Exponent) -> _Wide:
         terms = [done[term].value for term in _terms(side)]
         exponent = exponent_of(terms, 1)
-        terms = [term * 2**-exponent for term in terms]
+        terms = [_shifted(term, exponent) for term in terms]
         return _Wide(rebuilt(side, terms) if side.op == "difference" else terms[0], exponent)
 
     def gathered(statistic: Expr, exponent_of: _Exponent) -> _Wide:
@@ -212,7 +212,7 @@ def _common_exponent(numbers: list[_Wide]) -> Expr:
 
 def _normalised(number: _Wide, degree: float = 1) -> _Wide:
     excess = _excess(abs(number.value), degree)
-    return _Wide(number.value * 2**-excess, _plus(number.exponent, excess))
+    return _Wide(_shifted(number.value, excess), _plus(number.exponent, excess))
 
 
 def _excess(size: Expr, degree: float) -> Expr:
@@ -229,6 +229,13 @@ def _plain(number: _Wide, unit: Expr = _ZERO) -> Expr:
     exponent = number.exponent if unit is _ZERO else number.exponent - unit
     half = 2 ** _xp.clip(exponent * 0.5, -126, 126)
     return number.value * half * half
+
+
+def _shifted(value: Expr, exponent: Expr) -> Expr:
+    """`value / 2**exponent`."""
+    product = value * 0.5**exponent
+    # XLA would gather the constants of two such factors into one, which overflows.
+    return where(_xp.isnan(product), math.nan, product) if exponent.op == "constant" else product
 
 
 def _plus(first: Expr, second: Expr) -> Expr:
