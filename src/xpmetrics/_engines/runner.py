@@ -11,6 +11,7 @@ from xpmetrics._inputs.backends import NUMPY, Array
 from xpmetrics._inputs.batch import Batch
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.plan import Plan, make_plan, step_inputs
+from xpmetrics._plan.ranges import plan_in_range
 from xpmetrics._plan.scan import Scan
 
 __all__ = ["Picker", "Runner", "make_runner", "picker"]
@@ -22,6 +23,8 @@ Runner = Callable[[Sequence[Array]], tuple[Array, Sequence[Array]]]
 def make_runner(plan: Plan, batch: Batch, engine: Engine, output: Output, known: Known) -> Runner:
     """A runner for the arrays in `known`, and for any others that lie in memory as they do."""
     backend = batch.backend
+    if engine.name == "portable" and backend.float == backend.xp.float32:
+        plan = plan_in_range(plan)
     has_steps = any(stage.steps for stage in plan.stages)
     # Between kernels NumPy's calls cost a third of torch's, and its sorts are far faster.
     can_lend = engine.name == "cpu" and backend is not NUMPY and len(plan.stages) > 1

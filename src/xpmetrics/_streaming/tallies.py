@@ -12,6 +12,7 @@ from xpmetrics._calls import pick_arguments, prepare_launch
 from xpmetrics._engines import Engine, FusedEngine, Output, choose_engine, execute
 from xpmetrics._engines.base import Known
 from xpmetrics._engines.portable import absorb_state
+from xpmetrics._engines.portable.scales import at_every_scale
 from xpmetrics._faults import stray_codes
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
 from xpmetrics._inputs.batch import GROUPS, Batch, Fitting
@@ -115,6 +116,7 @@ class Moments(Tally):
     """One array of constant size: a row for each statistic, then one for each carry."""
 
     def __init__(self, request: Request, owner: Backend, backend: Backend, shape: Shape) -> None:
+        request = request.replace(rescaled=backend.float == backend.xp.float32)
         super().__init__(request, owner, backend, shape)
         scan = streaming_scan(request, EVERY_SAMPLE, False)
         self._program, self._statistics = scan.program, scan.statistics
@@ -191,6 +193,7 @@ class Moments(Tally):
         return {name: self.state[row, ...] for row, name in enumerate(self._names())}
 
     def load(self, arrays: Mapping[str, Array]) -> None:
+        arrays = at_every_scale(self.request.replace(rescaled=False).outputs, arrays, name_of)
         for name in self._names():
             _check_stored(arrays, name, self.frame.result_shape)
             if arrays[name].dtype not in ("float32", "float64"):
