@@ -11,13 +11,20 @@ from streams import FAMILIES, accumulator_for, feed, stored, wrong
 
 import xpmetrics as xm
 
-STRICT, JAX, NUMPY = map(backends.load, ["strict-float32", "jax", "numpy"])
+STRICT, JAX, NUMPY = map(backends.load, ["strict-float32", "jax-portable", "numpy"])
 METRICS = {row.key: row.metric for row in POINTWISE}
 COMPILED = jax.jit(lambda y, p: xm.evaluate(y, p, METRICS))
 Y, P, WEIGHTS = stored(*make_data(12), make_data(12, 1)[0])
 SCALES = [2.0**exponent for exponent in (-100, -66, -40, 40, 63, 100, 124)]
 SQUARED = [BY_KEY[key] for key in ("r2_score", "root_mean_squared_error", "pearson_correlation")]
 TINY, HUGE = np.finfo("float32").tiny.item(), np.finfo("float32").max.item()
+
+
+@pytest.fixture(autouse=True)
+def portable():
+    """Or the CPU engine would score JAX's arrays in float64."""
+    with xm.use_engine("portable"):
+        yield
 
 
 def misses(scores, family, *data):

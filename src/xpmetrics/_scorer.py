@@ -1,6 +1,5 @@
 """Metrics as scorers for scikit-learn's model selection."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,28 +39,6 @@ class _ScoreFunction:
         return float(numpy.average(distances, weights=weights))
 
 
-@functools.cache
-def _scorer_class() -> type:
-    """Only for a class of its own does scikit-learn share one prediction among several scorers."""
-    from sklearn.metrics import make_scorer
-
-    class Scorer(type(make_scorer(len))):  # type: ignore[misc]
-        def __call__(self, estimator: Any, X: Any, y_true: Any, *args: Any, **metadata: Any) -> Any:
-            if args or metadata:
-                return super().__call__(estimator, X, y_true, *args, **metadata)
-            # scikit-learn's inspection of the estimator takes twice as long as a small score.
-            return self.sign * self.function(y_true, estimator.predict(X))
-
-        def __reduce__(self) -> tuple[Any, ...]:
-            return _blank_scorer, (), vars(self)
-
-    return Scorer
-
-
-def _blank_scorer() -> Any:
-    return object.__new__(_scorer_class())
-
-
 def scorer(metric: MetricLike, **options: Any) -> Any:
     """A scikit-learn scorer for `metric`, for which greater is always better.
 
@@ -85,9 +62,7 @@ def scorer(metric: MetricLike, **options: Any) -> Any:
     from sklearn.metrics import make_scorer
 
     higher = definition_of(function).direction == "higher"
-    scoring, made = _ScoreFunction(function, options), _blank_scorer()
-    theirs = make_scorer(scoring, greater_is_better=higher)
-    vars(made).update(vars(theirs), function=scoring, sign=1 if higher else -1)
+    made = make_scorer(_ScoreFunction(function, options), greater_is_better=higher)
     with sklearn.config_context(enable_metadata_routing=True):
         return made.set_score_request(sample_weight=True)
 

@@ -1,10 +1,7 @@
 """Lists, frames and the other containers of host data, as NumPy arrays."""
 
-import contextlib
-import ctypes
 import decimal
 import functools
-import math
 import numbers
 import sys
 from collections.abc import Callable
@@ -12,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy
 
-from xpmetrics._inputs.backends import Array, is_instance
+from xpmetrics._inputs.backends import Array, is_instance, is_subclass
 
 _KINDS = {
     "U": "text", "S": "text", "T": "text", "M": "dates", "m": "durations",
@@ -24,89 +21,8 @@ PLAIN_DTYPES = frozenset(map(numpy.dtype, "?bBhHiIlLqQefd"))
 _POLARS_NUMBERS = {"Float32", "Float64"} | {
     f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)
 }
-_NESTING = (list, tuple)
-_FLOAT_AND_NESTING = (float, *_NESTING)
 _DEEPEST = 64  # as NumPy's axes. A list may contain itself.
-_LONG_LIST = 32
 _WIDE_FRAME = 12  # fewer columns are converted in the time that polars takes to wake its threads
-
-# Copies nested lists and tuples of exact floats into an array of their shape, and returns null on
-# meeting any other type or length. It reads objects as the C macros Py_TYPE, Py_SIZE,
-# PyList_GET_ITEM, PyTuple_GET_ITEM, PyFloat_AS_DOUBLE and PyArray_DATA, _NDIM and _DIMS do.
-_COPY_FLOATS = f"""
-define ptr @copy(ptr %value, ptr %array, ptr %types) {{
-  %data.at = getelementptr i8, ptr %array, i64 16
-  %ndim.at = getelementptr i8, ptr %array, i64 24
-  %shape.at = getelementptr i8, ptr %array, i64 32
-  %types.at = getelementptr i8, ptr %types, i64 {tuple.__basicsize__}
-  %data = load ptr, ptr %data.at
-  %ndim = load i32, ptr %ndim.at
-  %shape = load ptr, ptr %shape.at
-  %known = load [3 x ptr], ptr %types.at
-  %float = extractvalue [3 x ptr] %known, 0
-  %list = extractvalue [3 x ptr] %known, 1
-  %tuple = extractvalue [3 x ptr] %known, 2
-  %end = call ptr @row(
-    ptr %value, ptr %data, i32 %ndim, ptr %shape, ptr %float, ptr %list, ptr %tuple)
-  ret ptr %end
-}}
-
-define internal ptr @row(
-    ptr %row, ptr %start, i32 %ndim, ptr %shape, ptr %float, ptr %list, ptr %tuple) {{
-  %type.at = getelementptr i8, ptr %row, i64 8
-  %type = load ptr, ptr %type.at
-  %is_list = icmp eq ptr %type, %list
-  %is_tuple = icmp eq ptr %type, %tuple
-  %nests = or i1 %is_list, %is_tuple
-  br i1 %nests, label %measure, label %refuse
-measure:
-  %size.at = getelementptr i8, ptr %row, i64 16
-  %size = load i64, ptr %size.at
-  %wanted = load i64, ptr %shape
-  %fits = icmp eq i64 %size, %wanted
-  br i1 %fits, label %open, label %refuse
-open:
-  %list.items.at = getelementptr i8, ptr %row, i64 24
-  %list.items = load ptr, ptr %list.items.at
-  %tuple.items = getelementptr i8, ptr %row, i64 {tuple.__basicsize__}
-  %items = select i1 %is_list, ptr %list.items, ptr %tuple.items
-  %inner.ndim = sub i32 %ndim, 1
-  %inner.shape = getelementptr i64, ptr %shape, i64 1
-  %is_last = icmp eq i32 %inner.ndim, 0
-  br label %next
-next:
-  %index = phi i64 [0, %open], [%following, %advance]
-  %out = phi ptr [%start, %open], [%end, %advance]
-  %item.at = getelementptr ptr, ptr %items, i64 %index
-  %item = load ptr, ptr %item.at
-  br i1 %is_last, label %check, label %descend
-check:
-  %item.type.at = getelementptr i8, ptr %item, i64 8
-  %item.type = load ptr, ptr %item.type.at
-  %is_float = icmp eq ptr %item.type, %float
-  br i1 %is_float, label %write, label %refuse
-write:
-  %number.at = getelementptr i8, ptr %item, i64 16
-  %number = load double, ptr %number.at
-  store double %number, ptr %out
-  %number.end = getelementptr double, ptr %out, i64 1
-  br label %advance
-descend:
-  %row.end = call ptr @row(
-    ptr %item, ptr %out, i32 %inner.ndim, ptr %inner.shape, ptr %float, ptr %list, ptr %tuple)
-  %failed = icmp eq ptr %row.end, null
-  br i1 %failed, label %refuse, label %advance
-advance:
-  %end = phi ptr [%number.end, %write], [%row.end, %descend]
-  %following = add i64 %index, 1
-  %more = icmp slt i64 %following, %size
-  br i1 %more, label %next, label %done
-done:
-  ret ptr %end
-refuse:
-  ret ptr null
-}}
-"""
 
 
 def to_numpy(value: Any, name: str) -> tuple[Array, Array | None]:
@@ -135,8 +51,6 @@ def to_numpy(value: Any, name: str) -> tuple[Array, Array | None]:
 @functools.lru_cache(maxsize=256)
 def _decoder(kind: type) -> Callable[[Any, str], Any]:
     """What takes apart a container that NumPy would convert wrongly or slowly."""
-    if kind is list or kind is tuple:
-        return _from_list
     for module, name, decode in (
         ("pandas", "Series", _from_pandas_series),
         ("pandas", "DataFrame", _from_pandas_frame),
@@ -192,37 +106,6 @@ def _from_columns(columns: list[Any], rows: int, name: str) -> Array:
     return numpy.array(converted).swapaxes(0, 1) if converted else numpy.empty((rows, 0))
 
 
-def _from_list(value: Any, name: str) -> Any:
-    shape: list[int] = []
-    first = value
-    while type(first) in _NESTING and first and len(shape) < _DEEPEST:
-        shape.append(len(first))
-        first = first[0]
-    if type(first) is not float:
-        return _unless_lazy(value, name)
-    if math.prod(shape) >= _LONG_LIST and (copy := _float_copier()):
-        with contextlib.suppress(MemoryError):  # a ragged list's first row can promise any size
-            if copy(value, array := numpy.empty(shape), _FLOAT_AND_NESTING):
-                return array
-    return value
-
-
-@functools.cache
-def _float_copier() -> Any:
-    """`_COPY_FLOATS` as a function that holds the GIL, so that no list changes under it."""
-    if sys.implementation.name != "cpython" or object.__basicsize__ != 16 or sys.maxsize < 2**32:
-        return None  # objects lie otherwise, as they also do in builds without a GIL
-    try:
-        from xpmetrics._engines.cpu.jit import compile_function
-
-        compiled = compile_function(_COPY_FLOATS, "copy", None)
-    except (ImportError, OSError):
-        return None  # the choice of an engine warns of it
-    copy: Any = ctypes.cast(compiled, ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.py_object] * 3))
-    copy.owner = compiled  # the code is freed with it
-    return copy
-
-
 def _refuse_sparse(value: Any, name: str) -> NoReturn:
     raise TypeError(f"{name} is a sparse {type(value).__name__}; pass {name}.toarray()")
 
@@ -231,7 +114,7 @@ def _unless_lazy(value: Any, name: str) -> Any:
     """NumPy would compute a Dask collection, alone or in a list, and bring all of it here."""
     first = value
     for _ in range(_DEEPEST):
-        if not (isinstance(first, _NESTING) and first):
+        if not (isinstance(first, list | tuple) and first):
             break
         first = first[0]
     if hasattr(type(first), "__dask_graph__") and first.__dask_graph__() is not None:
@@ -240,10 +123,6 @@ def _unless_lazy(value: Any, name: str) -> Any:
             "data of a metric function or of evaluate may be a Dask array: call .compute() first"
         )
     return value
-
-
-def is_subclass(kind: type, module: str, name: str) -> bool:
-    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
 def _mask(value: Any, shape: tuple[int, ...]) -> Array | None:

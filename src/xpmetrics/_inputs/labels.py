@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from xpmetrics._inputs.convert import is_subclass
+from xpmetrics._inputs.backends import is_subclass
 from xpmetrics._inputs.frame import SKLEARN_AXIS
 
 _PER_SAMPLE = ("sample_weight", "where", "groups", "clusters")

@@ -25,6 +25,7 @@ __all__ = [
     "Storage",
     "backend_of",
     "is_instance",
+    "is_subclass",
 ]
 
 
@@ -43,15 +44,15 @@ def backend_of(value: Any) -> Backend | None:
 def _finder(kind: type) -> Callable[[Any], Backend | None]:
     if kind is ndarray:
         return lambda _: NUMPY
-    if _is_subclass(kind, "torch", "Tensor"):
+    if is_subclass(kind, "torch", "Tensor"):
         from xpmetrics._inputs.backends import torch
 
         return lambda tensor: torch.on_device(tensor.device)
-    if _is_subclass(kind, "cupy", "ndarray"):
+    if is_subclass(kind, "cupy", "ndarray"):
         from xpmetrics._inputs.backends import cupy
 
         return lambda array: cupy.on_device(array.device.id)
-    if _is_subclass(kind, "jax", "Array") or _is_subclass(kind, "jax.core", "Tracer"):
+    if is_subclass(kind, "jax", "Array") or is_subclass(kind, "jax.core", "Tracer"):
         from xpmetrics._inputs.backends import jax
 
         return lambda _: jax.current()
@@ -60,7 +61,7 @@ def _finder(kind: type) -> Callable[[Any], Backend | None]:
     return lambda _: None
 
 
-def _is_subclass(kind: type, module: str, name: str) -> bool:
+def is_subclass(kind: type, module: str, name: str) -> bool:
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
