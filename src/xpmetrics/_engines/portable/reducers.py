@@ -12,6 +12,7 @@ class Whole:
 
     def __init__(self, backend: Backend, samples: int) -> None:
         self._xp, self._samples = backend.xp, samples
+        self._max_skips_nan = backend.name == "JAX"  # XLA's does on the CPU, for large arrays
 
     def arrange(self, rows: Array) -> Array:
         return rows
@@ -24,7 +25,10 @@ class Whole:
         return self._xp.sum(rows, axis=1, keepdims=True)
 
     def max(self, rows: Array) -> Array:
-        return self._xp.max(rows, axis=1, keepdims=True)
+        xp, largest = self._xp, self._xp.max(rows, axis=1, keepdims=True)
+        if not self._max_skips_nan:
+            return largest
+        return xp.where(xp.any(xp.isnan(rows), axis=1, keepdims=True), math.nan, largest)
 
     def pick(self, rows: Array) -> Array:
         """Any one sample of each summary."""
