@@ -1,6 +1,8 @@
 import functools
+import gc
 import sys
 import tracemalloc
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -48,6 +50,7 @@ def mae(y, p, axis=-1):
 def unreadable(monkeypatch):
     """Tensors in host memory take the paths meant for a device."""
     monkeypatch.setattr(backend_of(torch.zeros(1)), "on_host", False)
+    monkeypatch.setattr("xpmetrics._resampling.setup._setups", {})
 
 
 def assert_like_scipy(result, statistic, data, to_numpy=np.asarray):
@@ -108,6 +111,76 @@ def test_every_metric_scores_a_resample_as_its_repeated_rows(clustered):
             for actual, counts in zip(result.distribution, copies, strict=True):
                 expected = reference.exact(*(np.repeat(x, counts, axis=0) for x in (y, p, w)))
                 assert reference.matches(actual, expected), reference
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("engine", ["auto", "portable"])
+def test_terms_evaluated_once_give_the_same_scores(engine, weighted):
+    # So many resamples are worth a pass that stores terms. The first are the same for any number.
+    copies, w = copies_drawn(18, n_resamples=3, rng=5), np.random.default_rng(1).uniform(0.5, 2, 18)
+    weights = [w] * weighted
+    references = [r for r in REFERENCES if not r.ordered]
+    with xm.use_engine(engine):
+        for reference in references[weighted :: 5 if engine == "auto" else 2]:
+            y, p = reference.data(18)
+            options = {"sample_weight": w if weighted else None, "n_resamples": 4000, "rng": 5}
+            result = xm.bootstrap(reference.metric, y, p, **options)
+            for actual, counts in zip(result.distribution, copies, strict=False):
+                expected = reference.exact(*(np.repeat(x, counts, 0) for x in (y, p, *weights)))
+                assert reference.matches(actual, expected), reference
+
+
+@pytest.mark.parametrize("name", ["mae", "medae", "max_error", "mean_poisson_deviance"])
+def test_a_nan_spoils_only_the_resamples_that_hold_it(backend, name):
+    y, p = make_data((20, 2))
+    options = {"n_resamples": 4000, "rng": 1}
+    clean = xm.bootstrap(name, backend.array(y), backend.array(p), axis=0, **options)
+    p[7, 1] = np.nan
+    result = xm.bootstrap(name, backend.array(y), backend.array(p), axis=0, **options)
+    expected = backend.numpy(clean.distribution).copy()
+    assert np.isfinite(expected).all()
+    expected[copies_drawn(20, backend, **options)[:, 7] > 0, 1] = np.nan
+    np.testing.assert_allclose(backend.numpy(result.distribution), expected, rtol=1e-4)
+
+
+def test_a_far_outlier_costs_the_resamples_without_it_no_digits():
+    y, p = make_data(40)
+    y[0] = p[0] = 1e12
+    options = {"n_resamples": 2000, "rng": 0}
+    copies, scores = copies_drawn(40, **options), xm.bootstrap("r2", y, p, **options).distribution
+    expected = [r2(np.repeat(y, counts), np.repeat(p, counts)) for counts in copies]
+    np.testing.assert_allclose(scores, expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+def test_a_prepared_call_sees_new_data_and_keeps_none(convert):
+    def run(y, p, **options):
+        arrays = convert(y), convert(p)
+        result = xm.bootstrap("msle", *arrays, n_resamples=4000, rng=0, **options)
+        return result, [weakref.ref(array) for array in arrays]
+
+    y, p = make_data(23)
+    _, seen = run(y, p, where=y > y.min())
+    keep = y > np.median(y)
+    result, _ = run(y, 2 * p, where=keep)
+    np.testing.assert_allclose(result.distribution, run(y[keep], 2 * p[keep])[0].distribution)
+    assert float(result.estimate) == pytest.approx(
+        np.mean(np.log((1 + y) / (1 + 2 * p))[keep] ** 2)
+    )
+    with pytest.raises(ValueError, match="above -1"):
+        run(y, p - 100, where=keep)
+    gc.collect()
+    assert [reference() for reference in seen] == [None, None]
+
+
+def test_results_have_the_library_and_dtype_of_the_metric(backend):
+    y, p = (backend.array(x, "float32") for x in make_data(30))
+    score, result = xm.mean_absolute_error(y, p), xm.compare("mae", y, p, y, n_resamples=9, rng=0)
+    for name in ("estimate", *BOUNDS, "p_value"):
+        value = getattr(result, name)
+        assert (type(value), value.dtype, value.shape) == (type(score), score.dtype, ())
+    assert (result.distribution.dtype, result.distribution.shape) == (score.dtype, (9,))
+    assert backend.numpy(result.n_undefined).dtype.kind == "i"
 
 
 @pytest.mark.parametrize("outputs", [2, 12], ids=["gathered", "weighted by copies"])

@@ -2,27 +2,34 @@
 
 import functools
 import importlib
-import math
 from typing import Any
 
 import numpy
 
+from xpmetrics._inputs import splitmix
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
 
 # Up to this size, 32 random bits give each index its share to within 0.1%.
 _FEW = 2**22
 
 
-def random_indices(backend: Backend, seed: int, size: int | Array, shape: tuple[int, int]) -> Array:
-    """Uniform integers below `size`, which may be a scalar that is still on the device."""
+def random_indices(
+    backend: Backend, key: int, first: int, size: int | Array, shape: tuple[int, int]
+) -> Array:
+    """Uniform integers below `size`, which may be a scalar that is still on the device.
+
+    They are the rows from `first` on of a table that `key` names. On the host, it does not matter
+    in which parts that table is drawn.
+    """
     is_known = isinstance(size, int)
-    # In host memory all libraries share NumPy's draws, unless a compiler would store them.
-    is_shared = is_known and backend.on_host and not backend.is_traced()
-    if backend.name == "JAX" and not is_shared:
+    # In host memory all libraries share their draws, unless a compiler would store them.
+    if is_known and backend.on_host and not backend.is_traced():
+        return backend.from_numpy(splitmix.indices(key, first, size, shape))
+    seed = int(splitmix.words(key, first, 1)[0]) >> 1
+    if backend.name == "JAX":
         random = importlib.import_module("jax.random")
-        key = random.fold_in(random.key(seed >> 32), seed % 2**31)
-        return random.randint(key, shape, 0, size)
-    if backend.name == "torch" and not is_shared:
+        return random.randint(random.fold_in(random.key(seed >> 32), seed % 2**31), shape, 0, size)
+    if backend.name == "torch":
         return _torch_indices(backend.device, seed, size, shape)
     if backend.name == "CuPy":
         narrow = is_known and size < 2**31
@@ -31,20 +38,9 @@ def random_indices(backend: Backend, seed: int, size: int | Array, shape: tuple[
             numpy.uint64(seed), numpy.int64(size) if is_known else size, indices
         )
     if is_known:
-        return backend.from_numpy(_numpy_indices(seed, size, shape))
+        return backend.from_numpy(splitmix.indices(key, first, size, shape))
     largest = 2**31 if backend.float == backend.xp.float32 else 2**62
-    return backend.from_numpy(_numpy_indices(seed, largest, shape)) % size
-
-
-def _numpy_indices(seed: int, size: int, shape: tuple[int, int]) -> Array:
-    bits, count = numpy.random.SFC64(seed), math.prod(shape)
-    if size > _FEW:
-        return numpy.random.Generator(bits).integers(size, size=shape)
-    # Scaling 32 bits takes a third of the time of `integers`, which treats each draw on its own.
-    indices = bits.random_raw((count + 1) // 2).view("uint32")[:count].astype("int64")
-    indices *= size
-    indices >>= 32
-    return indices.reshape(shape)
+    return backend.from_numpy(splitmix.indices(key, first, largest, shape)) % size
 
 
 def _torch_indices(device: Any, seed: int, size: int | Array, shape: tuple[int, int]) -> Array:

@@ -1,26 +1,19 @@
 """The public face of resampling."""
 
+import functools
 import numbers
 import operator
 from typing import Any, TypeVar
 
 import numpy
 
-from xpmetrics._calls import batch_of, check_frame
-from xpmetrics._inputs.arguments import Arguments, as_array, common_backend, gather, unwrapped
-from xpmetrics._inputs.backends import NUMPY, Array, Backend
-from xpmetrics._inputs.batch import Batch
-from xpmetrics._inputs.frame import SKLEARN_AXIS, Frame
-from xpmetrics._inputs.labels import check_labels
+from xpmetrics._inputs.arguments import Arguments
+from xpmetrics._inputs.backends import Array
 from xpmetrics._metric import request_of
-from xpmetrics._request import Extras, Metrics, Request
-from xpmetrics._resampling.distribution import score_resamples
-from xpmetrics._resampling.draws import Blocks, Clusters, Rows
+from xpmetrics._request import Metrics
+from xpmetrics._resampling.draws import Blocks, Clusters, Rows, Source
 from xpmetrics._resampling.results import Comparison, Interval
-from xpmetrics._resampling.sample import Sample
-from xpmetrics._resampling.summary import summarise
-from xpmetrics._scores import Scores
-from xpmetrics._scoring import score
+from xpmetrics._resampling.setup import Setup, set_up
 
 Result = TypeVar("Result", bound=Interval)
 
@@ -115,90 +108,59 @@ def _resample(
             "or where for the interval of one group"
         )
     n_resamples = _checked_integer("n_resamples", n_resamples, 2)
-    if not (isinstance(confidence_level, numbers.Real) and 0 < confidence_level < 1):
+    if not (isinstance(confidence_level, (float, numbers.Real)) and 0 < confidence_level < 1):
         raise ValueError(f"confidence_level must lie between 0 and 1, got {confidence_level!r}")
-    level, generator = float(confidence_level), numpy.random.default_rng(rng)
+    level, key = float(confidence_level), _key_of_seed(rng) if type(rng) is int else _key(rng)
     request, extras = request_of(metrics, options, False)
     if request.is_ordered and block_size is None:
         raise ValueError("a metric that depends on row order needs block_size to keep that order")
-    batches, dtype = _batches(request, shared, predictions, extras)
-    backend, xp, frame = batches[0].backend, batches[0].backend.xp, batches[0].frame
-    named = shared._asdict() | predictions | {"clusters": clusters}
-    check_labels(named, len(frame.shape), request.spec.axis, bool(request.members), extras)
+    setup, given = set_up(request, shared, predictions, clusters, extras)
+    scorer = setup.scorer
 
-    with backend.quietly():
-        sample = Sample(request, batches, extras)
-        scheme = _scheme(sample, frame, clusters, block_size)
-        estimate = sample.estimate()[:, 0, ...]
-        distribution = score_resamples(sample, scheme, n_resamples, generator, progress)
-        results = summarise(
-            backend, estimate, distribution, scheme.can_vary, level, tests_zero=kind is Comparison
-        )
-        for name in results.keys() - {"n_undefined"}:
-            results[name] = xp.astype(backend.detach(results[name]), dtype, copy=False)
-    stacked = {name: Scores(request.keys, value) for name, value in results.items()}
-    result = kind(request.keys, level, **stacked)
-    return result[request.keys[0]] if isinstance(metrics, str) or callable(metrics) else result
+    with scorer.backend.quietly():
+        sample = setup.sample(given, extras)
+        estimate = scorer.scores(sample, 1, scorer.rows)
+        setup.raise_if_faulty(estimate, given, extras)
+        scheme = _scheme(setup, scorer.source(sample), clusters, block_size)
+        distribution = setup.resample(sample, scheme, n_resamples, key, progress)
+        table = setup.summarise(estimate, distribution, scheme.can_vary, level)
+        is_one = isinstance(metrics, str) or callable(metrics)
+        results = setup.results(table, distribution, is_one, tests_zero=kind is Comparison)
+    return kind(request.keys, level, *results)
 
 
-def _batches(
-    request: Request, shared: Arguments, predictions: dict[str, Any], extras: Extras
-) -> tuple[list[Batch], Any]:
-    """A checked batch for each prediction, all on one device, and the dtype of the results."""
-    named = shared._asdict() | predictions
-    backend = common_backend({name: unwrapped(value) for name, value in named.items()}, NUMPY)
-    batches, dtypes = [], set()
-    for prediction in predictions.values():
-        given = shared._replace(y_pred=prediction)
-        _, arguments = gather(
-            given, request.spec.axis, members=bool(request.members), beside=backend
-        )
-        arguments = Arguments(*(None if a is None else backend.detach(a) for a in arguments))
-        batches.append(batch_of(request, backend, arguments))
-        check_frame(request, batches[-1].frame)
-        dtypes.add(backend.result_dtype(arguments.y_true, arguments.y_pred))
-        if backend.on_host or request.spec.nan_policy == "raise":
-            score(request, *arguments, extras)  # raises for bad values as the metric itself does
-    if request.spec.axis is SKLEARN_AXIS and batches[0].frame != batches[-1].frame:
-        batches = [_as_vector(batch) for batch in batches]  # only (n,) and (n, 1) can differ here
-    if batches[0].frame != batches[-1].frame:
-        shapes = " and ".join(str(batch.frame.shape) for batch in batches)
-        raise ValueError(f"pred_a and pred_b give data of shapes {shapes}; make them equal")
-    return batches, dtypes.pop() if len(dtypes) == 1 else backend.float
+def _key(rng: Any) -> int:
+    """The one number from which all resamples follow."""
+    return int(numpy.random.default_rng(rng).integers(2**64, dtype="uint64"))
 
 
-def _as_vector(batch: Batch) -> Batch:
-    xp = batch.backend.xp
-    columns = {name: xp.reshape(column, (-1,)) for name, column in batch.columns.items()}
-    return Batch(batch.backend, Frame((batch.frame.samples,), (0,)), columns)
+# Seeding a generator takes as long as drawing 20,000 rows.
+_key_of_seed = functools.lru_cache(maxsize=64)(_key)
 
 
-def _scheme(sample: Sample, frame: Frame, clusters: Any, block_size: int | None) -> Rows:
-    backend = sample.backend
-    rows = backend, sample.rows, sample.rows_that_count(), backend.on_host and not sample.is_traced
+def _scheme(setup: Setup, source: Source, clusters: Any, block_size: int | None) -> Rows:
     if clusters is None and block_size is None:
-        return Rows(*rows)
+        return Rows(source)
     if clusters is not None and block_size is not None:
         raise TypeError("clusters and block_size are two ways to draw rows together; pass one")
-    if len(frame.axes) != 1:
-        raise ValueError(f"clusters and block_size need a single sample axis, got {frame.axes}")
+    if len(axes := setup.scorer.frame.axes) != 1:
+        raise ValueError(f"clusters and block_size need a single sample axis, got {axes}")
     if block_size is None:
-        return Clusters(*rows, _checked_clusters(clusters, backend, sample.rows))
-    if (block_size := _checked_integer("block_size", block_size, 1)) >= sample.rows:
-        raise ValueError(f"block_size={block_size} must be less than the {sample.rows} rows")
-    return Blocks(*rows, block_size)
+        return Clusters(source, _checked_clusters(setup.parameter("clusters", clusters), source))
+    if (block_size := _checked_integer("block_size", block_size, 1)) >= source.rows:
+        raise ValueError(f"block_size={block_size} must be less than the {source.rows} rows")
+    return Blocks(source, block_size)
 
 
-def _checked_clusters(clusters: Any, backend: Backend, rows: int) -> Array:
-    labels = as_array(clusters, "clusters", backend)
-    if not backend.dtype_name(labels.dtype).startswith(("int", "uint")):
+def _checked_clusters(labels: Array, source: Source) -> Array:
+    if not source.backend.dtype_name(labels.dtype).startswith(("int", "uint")):
         raise TypeError(f"clusters has dtype {labels.dtype}; pass integer labels, none missing")
-    if tuple(labels.shape) != (rows,):
-        raise ValueError(f"clusters has shape {tuple(labels.shape)}: give a label per row, {rows}")
+    if (shape := tuple(labels.shape)) != (source.rows,):
+        raise ValueError(f"clusters has shape {shape}: give a label per row, {source.rows}")
     return labels
 
 
 def _checked_integer(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
     return operator.index(value)

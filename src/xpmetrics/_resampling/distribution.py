@@ -3,72 +3,112 @@
 import contextlib
 import contextvars
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy
 
-from xpmetrics._inputs.backends import Array
+from xpmetrics._cache import remember
+from xpmetrics._inputs.backends import Array, Backend
+from xpmetrics._inputs.indexing import take
 from xpmetrics._resampling.draws import Rows
-from xpmetrics._resampling.sample import Sample
+from xpmetrics._resampling.formulas import COPIES
+from xpmetrics._resampling.method import WORKING_BYTES, Method, choose_method, passed_checks
+from xpmetrics._resampling.sample import Columns, Sample, Scorer
 from xpmetrics._threads import run_together, thread_limit
 
-WORKING_BYTES = 2**27
-# Indices drawn from one seed. They fit a CPU's cache, and make a GPU's launches worth their cost.
-_HOST_DRAW, _DEVICE_DRAW, _PLAIN_DEVICE_DRAW = 2**18, 2**21, 3 * 2**22
 _DRAWS_PER_TURN = 32  # that a thread takes between two reports of progress
 
 
-def score_resamples(
-    sample: Sample, scheme: Rows, total: int, generator: "numpy.random.Generator", progress: bool
-) -> Array:
-    """Return (metrics, resamples, ...). Neither threads nor metrics change what is drawn."""
-    backend, xp = sample.backend, sample.backend.xp
-    if backend.on_host and not sample.is_traced:
-        draw_size = _HOST_DRAW
-    else:
-        draw_size = _PLAIN_DEVICE_DRAW if scheme.is_plain else _DEVICE_DRAW
-    per_draw = min(total, max(1, draw_size // scheme.places))
-    cost = sample.bytes_per_resample(scheme)
-    per_block = min(per_draw, max(1, WORKING_BYTES // cost))
-    threads = 1
-    if sample.engine.name == "cpu":
-        in_flight = per_block * cost + 24 * per_draw * scheme.places
-        threads = max(1, min(thread_limit(), WORKING_BYTES // in_flight))
-        # glibc gives each block's pages back to the system unless it has seen a larger array
-        # freed. Faulting them in again doubles the time.
-        numpy.empty(min(2 * in_flight, 2**24), "uint8")
+class Resampler:
+    """Serves the samples of one scorer."""
 
-    def joined(parts: Sequence[Array]) -> Array:
-        return xp.concat(parts, axis=1) if len(parts) > 1 else parts[0]
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer, self._ones = scorer, (None,) * len(scorer.frame.output_axes)
+        self._methods: dict[tuple[Any, ...], Method] = {}
 
-    def score_draws(draws: Sequence[tuple[int, int]]) -> Array:
+    def __call__(self, sample: Sample, scheme: Rows, total: int, key: int, progress: bool) -> Array:
+        """Return (metrics, resamples, ...). Neither threads nor metrics change what is drawn."""
+        scorer, backend = self._scorer, self._scorer.backend
+        passed = passed_checks(scorer, sample, total)
+        case = type(scheme), scheme.places, total, passed
+        if (method := self._methods.get(case)) is None:
+            method = choose_method(scorer, sample, scheme, total, passed)
+            remember(self._methods, case, method)
+        gathers, formulas, stored, names, per_draw, per_block, _ = method
+        columns = sample.columns
+        if stored:
+            terms = scorer.terms(sample, tuple(stored.values()))
+            columns = columns | dict(zip(stored, terms, strict=True))
+        columns = {name: columns[name] for name in names}
+
+        def score_draw(first: int) -> Array:
+            count, parts = min(per_draw, total - first), []
+            for drawn in scheme.draw(key, first, count, per_block, as_copies=not gathers):
+                if gathers:
+                    block = self._gathered(columns, scheme, drawn)
+                else:
+                    block = columns | {COPIES: drawn[:, *self._ones, :] if self._ones else drawn}
+                resamples = Sample(formulas, block, sample.givens, sample.extras)
+                parts.append(scorer.scores(resamples, drawn.shape[0], drawn.shape[1], case))
+            return _joined(backend, parts)
+
+        if per_draw >= total and not progress:
+            return score_draw(0)
+        return self._in_turns(score_draw, method, total, progress)
+
+    def _gathered(self, columns: Columns, scheme: Rows, drawn: Array) -> Columns:
+        backend, gathered = self._scorer.backend, dict(columns)
+        for name, column in columns.items():
+            if column.shape[-1] > 1:
+                taken = take(backend, column[0, ...], drawn)
+                gathered[name] = backend.xp.moveaxis(taken, -2, 0) if self._ones else taken
+        if scheme.used_places is not None:
+            gathered[COPIES] = scheme.used_places[None, *self._ones, :]
+        return gathered
+
+    def _in_turns(
+        self, score_draw: Callable[[int], Array], method: Method, total: int, progress: bool
+    ) -> Array:
+        backend, threads = self._scorer.backend, 1
+        if self._scorer.is_compiled:
+            threads = max(1, min(thread_limit(), WORKING_BYTES // method.block_bytes))
+            # glibc gives each block's pages back to the system unless it has seen a larger array
+            # freed. Faulting them in again doubles the time.
+            numpy.empty(min(2 * method.block_bytes, 2**24), "uint8")
+        parts, per_turn = [], method.per_draw * threads * _DRAWS_PER_TURN
+        with _progress_bar(total) if progress else contextlib.nullcontext(None) as advance:
+            for start in range(0, total, per_turn):
+                stop = min(start + per_turn, total)
+                firsts = range(start, stop, method.per_draw)
+                parts.append(_joined(backend, _shared_out(backend, score_draw, firsts, threads)))
+                if advance:
+                    advance(stop - start)
+        return _joined(backend, parts)
+
+
+def _shared_out(
+    backend: Backend, score: Callable[[int], Array], firsts: range, threads: int
+) -> list[Array]:
+    """Each thread takes the next draw that is left, so that none waits for a slow one."""
+    waiting, scores = list(reversed(firsts)), {}
+
+    def work() -> None:
         with backend.quietly():
-            return joined([scores for draw in draws for scores in score_draw(*draw)])
+            while True:
+                try:
+                    first = waiting.pop()
+                except IndexError:
+                    return
+                scores[first] = score(first)
 
-    def score_draw(seed: int, count: int) -> Iterator[Array]:
-        drawn = scheme.draw(seed, count)
-        for start in range(0, count, per_block):
-            yield sample.resampled(scheme, drawn[start : min(start + per_block, count), :])
+    contexts = (contextvars.copy_context() for _ in range(min(threads, len(firsts))))
+    run_together([functools.partial(context.run, work) for context in contexts])
+    return [scores[first] for first in firsts]
 
-    draws = (
-        (int(generator.integers(2**63)), min(per_draw, total - start))
-        for start in range(0, total, per_draw)
-    )
-    parts = []
-    with _progress_bar(total) if progress else contextlib.nullcontext(None) as advance:
-        while turn := list(itertools.islice(draws, threads * _DRAWS_PER_TURN)):
-            share = -(-len(turn) // threads)
-            jobs = [
-                functools.partial(
-                    contextvars.copy_context().run, score_draws, turn[at : at + share]
-                )
-                for at in range(0, len(turn), share)
-            ]
-            parts += run_together(jobs)
-            if advance:
-                advance(sum(count for _, count in turn))
-    return joined(parts)
+
+def _joined(backend: Backend, parts: Sequence[Array]) -> Array:
+    return backend.xp.concat(parts, axis=1) if len(parts) > 1 else parts[0]
 
 
 @contextlib.contextmanager

@@ -4,17 +4,34 @@ Only rows that count are drawn. Their number is read only where that waits for n
 a resample has a place for every row, and the places beyond that number get no copies.
 """
 
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
 from xpmetrics._inputs.backends import Array, Backend
 from xpmetrics._inputs.indexing import bin_totals, random_indices, take
+from xpmetrics._resampling import multinomial
+
+
+class Source(NamedTuple):
+    """The rows to draw from."""
+
+    backend: Backend
+    rows: int
+    keep: Array | None  # whether each row counts
+    can_read: bool
+    is_compiled: bool  # NumPy arrays on the CPU engine
 
 
 class Rows:
     """Draws rows one by one."""
 
     has_equal_lengths = True  # so resamples can be gathered side by side
+    _run = 1  # neighbours that are drawn together
 
-    def __init__(self, backend: Backend, rows: int, keep: Array | None, can_read: bool) -> None:
-        self._backend, self._bins = backend, rows
+    def __init__(self, source: Source) -> None:
+        backend, rows, keep, can_read, self._is_compiled = source
+        self._backend, self._bins, self._can_read = backend, rows, can_read
         self._kept_rows = None
         self._count_units(rows if keep is None else backend.xp.count_nonzero(keep), can_read)
         if keep is not None and not (can_read and self.units == rows):
@@ -39,23 +56,44 @@ class Rows:
     @property
     def can_vary(self) -> bool | Array:
         """Whether resamples can differ from the data at all."""
-        return self.units > 1
+        return self.units > self._run
 
-    def draw(self, seed: int, count: int) -> Array:
-        """The unit in each place of `count` resamples."""
-        drawn = self._positions(seed, count)
-        return drawn if self._kept_rows is None else take(self._backend, self._kept_rows, drawn)
+    def draw(
+        self, key: int, first: int, count: int, per_part: int, as_copies: bool
+    ) -> Iterator[Array]:
+        """Yield `count` of the resamples that `key` stands for, in parts.
 
-    def copies(self, drawn: Array) -> Array:
-        """How often each row occurs in each resample."""
+        A resample is the row in each of its places, or how often each row occurs in it.
+        """
+        if self._is_compiled:
+            bins = self._bins if as_copies else None
+            for start in range(0, count, per_part):
+                part = first + start, min(per_part, count - start)
+                yield _loop()(key, *part, self.places, self._run, self._kept_rows, bins)
+            return
+        drawn = self._positions(key, first, count)
+        if self._kept_rows is not None:
+            drawn = take(self._backend, self._kept_rows, drawn)
+        for start in range(0, count, per_part):
+            rows = drawn[start : min(start + per_part, count), :]
+            yield self._copies(rows) if as_copies else rows
+
+    def _copies(self, drawn: Array) -> Array:
         xp, count, width = self._backend.xp, drawn.shape[0], self._bins + 1
         if self.used_places is not None:
             drawn = xp.where(self.used_places, drawn, self._bins)
         bins = xp.reshape(drawn + self._range(count)[:, None] * width, (-1,))
         return xp.reshape(bin_totals(self._backend, bins, count * width), (count, width))[:, :-1]
 
-    def _positions(self, seed: int, count: int) -> Array:
-        return random_indices(self._backend, seed, self._bound, (count, self.places))
+    def _positions(self, key: int, first: int, count: int) -> Array:
+        if self._can_read and self._run == 1:
+            return self._backend.from_numpy(multinomial.resamples(key, first, count, self.places))
+        runs = -(-self.places // self._run)
+        starts = random_indices(self._backend, key, first, self._bound, (count, runs))
+        if self._run == 1:
+            return starts
+        positions = (starts[:, :, None] + self._range(self._run)) % self._bound
+        return self._backend.xp.reshape(positions, (count, -1))[:, : self.places]
 
     def _range(self, stop: int) -> Array:
         return self._backend.xp.arange(stop, device=self._backend.device)
@@ -64,21 +102,9 @@ class Rows:
 class Blocks(Rows):
     """Politis and Romano's circular blocks: they wrap around, so all rows are equally likely."""
 
-    def __init__(
-        self, backend: Backend, rows: int, keep: Array | None, can_read: bool, block_size: int
-    ) -> None:
-        super().__init__(backend, rows, keep, can_read)
-        self._block_size = block_size
-
-    @property
-    def can_vary(self) -> bool | Array:
-        return self.units > self._block_size
-
-    def _positions(self, seed: int, count: int) -> Array:
-        blocks = -(-self.places // self._block_size)
-        starts = random_indices(self._backend, seed, self._bound, (count, blocks))
-        runs = (starts[:, :, None] + self._range(self._block_size)) % self._bound
-        return self._backend.xp.reshape(runs, (count, -1))[:, : self.places]
+    def __init__(self, source: Source, block_size: int) -> None:
+        super().__init__(source)
+        self._run = block_size
 
 
 class Clusters(Rows):
@@ -86,10 +112,9 @@ class Clusters(Rows):
 
     has_equal_lengths = False
 
-    def __init__(
-        self, backend: Backend, rows: int, keep: Array | None, can_read: bool, labels: Array
-    ) -> None:
-        super().__init__(backend, rows, None, can_read)
+    def __init__(self, source: Source, labels: Array) -> None:
+        super().__init__(source._replace(keep=None))
+        backend, rows, keep, can_read, _ = source
         xp = backend.xp
         labels = xp.astype(labels, self._range(0).dtype)  # torch cannot search unsigned types
         first = xp.searchsorted(xp.sort(labels), backend.dense(labels))
@@ -101,5 +126,15 @@ class Clusters(Rows):
         self._count_units(numbers[-1], can_read)
         self._bins = self.places
 
-    def copies(self, drawn: Array) -> Array:
-        return take(self._backend, super().copies(drawn), self._cluster_of_row)
+    def draw(
+        self, key: int, first: int, count: int, per_part: int, as_copies: bool
+    ) -> Iterator[Array]:
+        for copies in super().draw(key, first, count, per_part, as_copies=True):
+            yield take(self._backend, copies, self._cluster_of_row)
+
+
+@functools.cache
+def _loop() -> Callable[..., Array]:
+    from xpmetrics._resampling.loop import draw  # needs llvmlite
+
+    return draw
