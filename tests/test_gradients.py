@@ -190,6 +190,71 @@ def test_forward_and_backward_are_fused(monkeypatch):
     assert_same_gradients(score, plain_r2(y, p), (y, p))
 
 
+@pytest.mark.parametrize("size", [N, N + 1])
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_the_backward_pass_of_a_median_is_fused(size, shape, monkeypatch):
+    y, p = leaves(*make_data((size, *shape)))
+    monkeypatch.setattr("xpmetrics._engines.portable.Portable.bind", None)
+    expected = (p - y).abs().quantile(0.5, dim=0)
+    assert_same_gradients(xm.median_absolute_error(y, p, axis=0), expected, (y, p))
+
+
+def test_samples_that_tie_for_the_median_share_its_gradient():
+    y, p = leaves([0.0] * 5, [1.0, 2, -2, 7, 9])
+    xm.median_absolute_error(y, p).backward()
+    assert p.grad.tolist() == [0, 0.5, -0.5, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["mse", "max_error", "pearson"])
+def test_a_nan_prediction_shows_in_the_gradient(name):
+    y, p = leaves([1.0, 2, 4], [1.0, math.nan, 3])
+    xm.evaluate(y, p, [name])[name].backward()
+    assert p.grad[1].isnan()
+
+
+def test_a_branch_that_is_not_taken_spoils_no_gradient():
+    @xm.metric(best=None, direction=None, listed=False)
+    def branching(xp, y, p):
+        log = xp.log(p)  # NaN or infinite, with its slope, where no branch uses it
+        chosen = xp.where(y > 1, log * log, xp.where(y > 0, 3 * log, p))
+        return xp.mean(chosen + xp.maximum(xp.log(xp.abs(p)), -1) + xp.where(p > 0, p**2.3, 0))
+
+    y, p = leaves([2.0, 1, 0, 0], [2.0, 4, 0, -3])
+    branching(y, p).backward()
+    slopes = [math.log(2) + 1 / 2 + 2.3 * 2**1.3, 3 / 4 + 1 / 4 + 2.3 * 4**1.3, 1, 1 - 1 / 3]
+    assert p.grad.tolist() == pytest.approx([slope / 4 for slope in slopes])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["mse", "pearson", "willmott_index"])
+def test_each_graph_keeps_its_own_summaries(name, dtype):
+    def plain(y, p):
+        with xm.use_engine("portable"):
+            return xm.evaluate(y, p, [name])[name]
+
+    first, second = (leaves(*make_data(N, seed), dtype=dtype) for seed in (0, 1))
+    scores = [xm.evaluate(*inputs, [name])[name] for inputs in (first, second)]
+    for score, inputs in zip(scores, (first, second), strict=True):
+        torch.autograd.grad(score, inputs, retain_graph=True)
+        assert_same_gradients(score, plain(*inputs), inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(N,), (N, 2)])
+def test_a_score_may_be_written_to_and_hooked(shape, dtype):
+    y, p = leaves(*make_data(shape), dtype=dtype)
+    score = xm.r2_score(y, p, axis=0)
+    score.grad_fn.register_prehook(lambda gradients: (2 * gradients[0],))
+    score *= 3
+    assert_same_gradients(score, 6 * plain_r2(y.double(), p.double()), (y, p))
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 2)])
+def test_a_score_beyond_float32_is_infinite_without_a_warning(shape):
+    y, p = leaves(np.zeros(shape), np.full(shape, 1e30), dtype=torch.float32)
+    assert xm.mean_squared_error(y, p, sample_weight=[1, 2], axis=0).isposinf().all()
+
+
 def test_one_tensor_in_both_roles():
     assert gradcheck(lambda x: xm.covariance(x, x), leaves(WEIGHTS))
     assert gradgradcheck(lambda x: xm.covariance(x, x), leaves(WEIGHTS))

@@ -32,10 +32,10 @@ def with_gradient(
     launch: Launch, plan: Plan, batch: Batch, engine: FusedEngine, output: Output
 ) -> Launch:
     """The launch of a plan with one stage, made differentiable."""
-    from xpmetrics._engines.autograd import Differentiable
+    from xpmetrics._engines import autograd
 
     known = {operand: batch.columns[operand] for operand in plan.stages[0].scan.operands}
-    return Differentiable(launch, plan, batch, engine, output, known)
+    return autograd.prepare(plan, batch, engine, output, known)
 
 
 def run_stages(
