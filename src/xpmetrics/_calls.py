@@ -143,16 +143,16 @@ def _shortcut(
 ) -> tuple[Prepared[Launch], list[Expr]] | None:
     """A way from the caller's own arrays to the scores, if there is one, and what it takes."""
     codes = [] if batch.codes is None else [GROUPS]
-    needs_gradient = batch.backend.needs_gradient(*arrays)
-    if len(plan.stages) == 1 and isinstance(engine, FusedEngine) and not (needs_gradient and codes):
-        scan = plan.stages[0].scan
-        launch = prepare_launch(scan, batch, engine, output)
-        if needs_gradient:
-            launch = Prepared(with_gradient(launch.exact, plan, batch, engine, output))
-        return launch, [*scan.operands, *codes]
     # On the CPU every stage reads by address, so the shapes need no fitting.
     is_fitted = engine.name == "cpu" or all(map(operator.is_, batch.columns.values(), arrays))
-    if needs_gradient or not is_fitted:
+    if batch.backend.needs_gradient(*arrays):
+        if not (isinstance(engine, FusedEngine) and (is_fitted or len(plan.stages) == 1)):
+            return None
+        return Prepared(with_gradient(plan, batch, engine, output)), [*batch.columns, *codes]
+    if len(plan.stages) == 1 and isinstance(engine, FusedEngine):
+        scan = plan.stages[0].scan
+        return prepare_launch(scan, batch, engine, output), [*scan.operands, *codes]
+    if not is_fitted:
         return None
     run = make_runner(plan, batch, engine, output, batch.columns)
     return Prepared(lambda arrays: run(arrays)[0]), [*batch.columns, *codes]

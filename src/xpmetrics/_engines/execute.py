@@ -28,14 +28,11 @@ def execute(
     return run_stages(plan, batch, engine, output, known)[0]
 
 
-def with_gradient(
-    launch: Launch, plan: Plan, batch: Batch, engine: FusedEngine, output: Output
-) -> Launch:
-    """The launch of a plan with one stage, made differentiable."""
+def with_gradient(plan: Plan, batch: Batch, engine: FusedEngine, output: Output) -> Launch:
+    """From a batch's columns, then its codes if any, to scores that carry gradients."""
     from xpmetrics._engines import autograd
 
-    known = {operand: batch.columns[operand] for operand in plan.stages[0].scan.operands}
-    return autograd.prepare(plan, batch, engine, output, known)
+    return autograd.prepare(plan, batch, engine, output, batch.columns)
 
 
 def run_stages(
