@@ -71,7 +71,7 @@ class _Stages:
         unstack: Callable[[Array], Iterable[Array]]
         unstack = backend.unstack if count else lambda _: ()
         if backend is NUMPY and count:  # an array's iterator ends by raising an error
-            unstack = operator.itemgetter(*range(count)) if count > 1 else lambda table: (table,)
+            unstack = operator.itemgetter(*range(count)) if count > 1 else lambda rows: (rows[0],)
 
         def run(*arrays: Array) -> Sequence[Array]:
             scores, stores = bound(arrays)
