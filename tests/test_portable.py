@@ -55,3 +55,13 @@ def test_groups_of_any_length_and_place_in_the_tree(samples, count):
     np.testing.assert_allclose(found["mse"], sums / sizes, 1e-13)
     present = np.isfinite(sizes)
     np.testing.assert_array_equal(found["max_error"][present], peaks[present])
+
+
+@pytest.mark.parametrize("n_groups", [None, 20_000])
+def test_a_nan_among_many_samples_reaches_the_maximum(backend, n_groups):
+    errors = np.ones(100_000)
+    errors[54_321] = np.nan
+    codes = backend.array(np.arange(100_000) % n_groups) if n_groups else None
+    data = backend.array(np.zeros(100_000)), backend.array(errors)
+    found = backend.numpy(xm.max_error(*data, groups=codes, n_groups=n_groups))
+    assert np.flatnonzero(np.isnan(found)).tolist() == [54_321 % (n_groups or 1)]

@@ -223,6 +223,7 @@ def test_a_sweep_compiles_one_kernel(sources):
 
 @pytest.mark.parametrize("metric", [xm.mean_pinball_loss, xm.d2_pinball_score])
 def test_a_sweep_over_alpha_compiles_nothing_new(sources, metric):
+    metric = unlisted(metric.definition.formula)  # other tests leave plans of their own behind
     metric(T, P, alpha=0.123)
     sources.clear()
     for alpha in np.linspace(0, 1, 11):

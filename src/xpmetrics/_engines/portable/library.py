@@ -40,6 +40,12 @@ class Library(dict[str, Callable[..., Any]]):
         if backend is NUMPY:
             self["sum"] = lambda rows, axis, keep: numpy.add.reduce(rows, axis, keepdims=keep)
             self["max"] = lambda rows, axis, keep: numpy.maximum.reduce(rows, axis, keepdims=keep)
+        elif backend.name == "JAX":  # on the CPU, its maximum of a large array skips NaN
+            self["max"] = lambda rows, axis, keep: xp.where(
+                xp.any(xp.isnan(rows), axis=axis, keepdims=keep),
+                xp.nan,
+                xp.max(rows, axis=axis, keepdims=keep),
+            )
         elif backend.name == "torch":
             # The standard's wrappers promote types in Python, and all here have one type.
             torch = self._xp = sys.modules["torch"]

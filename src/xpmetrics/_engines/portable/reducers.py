@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xpmetrics._engines.portable.arithmetic import Arithmetic
+from xpmetrics._engines.portable.library import library_of
 from xpmetrics._inputs.backends import Array, Backend
 from xpmetrics._inputs.frame import Frame, Shape
 from xpmetrics._inputs.indexing import take
@@ -137,7 +138,8 @@ class _Runs:
         return self._xp.sum(self._covering(rows, self._xp.add, 0.0), axis=-2)
 
     def max(self, rows: Array) -> Array:
-        return self._xp.max(self._covering(rows, self._xp.maximum, -math.inf), axis=-2)
+        covering = self._covering(rows, self._xp.maximum, -math.inf)
+        return library_of(self._backend)["max"](covering, -2, False)
 
     def first(self, rows: Array) -> Array:
         xp, present = self._xp, self._stops > self._starts
