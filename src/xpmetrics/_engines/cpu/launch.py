@@ -15,8 +15,8 @@ from xpmetrics._engines.fused import Launch, Launches, Task
 from xpmetrics._inputs.backends import Array
 from xpmetrics._threads import enlist, thread_limit
 
-# Waking a thread takes about 50 µs, in which the kernel does this many operations.
-WORK_PER_THREAD = 2**21
+# Waking a thread takes about 30 µs, in which the kernel does this many operations.
+WORK_PER_THREAD = 3 * 2**18
 _NO_SCORES = numpy.empty(0)
 
 
