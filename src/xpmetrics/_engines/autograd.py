@@ -220,5 +220,3 @@ class _Fused(torch.autograd.Function):
 
 # `Function.apply` spends microseconds on functorch, whose tensors never reach a fused engine.
 _apply: Callable[..., Array] = super(torch.autograd.Function, _Fused).apply
-# And its node spends more on finding `backward`.
-_Fused._backward_cls.apply = _Fused.backward  # type: ignore[attr-defined]

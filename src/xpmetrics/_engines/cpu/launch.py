@@ -35,7 +35,7 @@ def prepare(task: Task) -> Launches:
     allocate = task.backend.allocator(*task.output) if program.scores else lambda: _NO_SCORES
     score_address = address if program.scores else id
     job_at = ctypes.addressof(job)
-    useful_threads = min(layout.tasks, layout.elements * program.operations // WORK_PER_THREAD)
+    useful_threads = min(layout.tasks, layout.work // WORK_PER_THREAD)
 
     def alone(samples: int) -> Launch:
         def launch(arrays: Sequence[Array], _: object = job) -> Array:

@@ -89,7 +89,7 @@ class Layout(NamedTuple):
     job: bytes
     tasks: int
     partial_words: int  # 0 if no panel is split
-    elements: int
+    work: int  # in operations
 
 
 def lay_out(task: Task) -> Layout:
@@ -114,7 +114,8 @@ def lay_out(task: Task) -> Layout:
     partial_words = all_panels * len(program.statistics) * pitch
     # The split follows from the shape alone, so the bits do not depend on the thread count.
     most = min(units, MOST_SPLITS, max(PARTIAL_BYTES // (8 * partial_words), 2 * (all_panels == 1)))
-    task_size = TASK_WORK // max(8, program.operations)
+    sample_work = program.operations + sum(map(ELEMENT_SIZES.__getitem__, dtypes)) // 4
+    task_size = TASK_WORK // max(8, sample_work)
     if not task.codes:  # beyond a few tasks, short ones only add partial states to merge
         most = min(
             most,
@@ -175,7 +176,8 @@ def lay_out(task: Task) -> Layout:
         task.absorbs,
         task.backend.header_offset,
     )
-    return Layout(variant, packed, job.tasks, partial_words * splits * (splits > 1), elements)
+    partial_words *= splits * (splits > 1)
+    return Layout(variant, packed, job.tasks, partial_words, elements * sample_work)
 
 
 def _assign_axes(task: Task) -> tuple[Axis, Axis, list[Axis], list[Axis]]:
