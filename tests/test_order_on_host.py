@@ -21,7 +21,6 @@ from test_order import (
 )
 
 import xpmetrics as xm
-from xpmetrics._engines.order.compiled import for_each_row
 from xpmetrics._inputs.backends import NUMPY
 
 pytestmark = pytest.mark.skipif(
@@ -203,15 +202,3 @@ def test_a_prepared_call_keeps_no_data(name, n_groups):
     del y, p, codes
     gc.collect()
     assert all(reference() is None for reference in references)
-
-
-def test_a_loop_over_rows_reads_each_type():
-    @for_each_row("i8", "i64", "double")
-    def flagged_sum(f, size, flags, absent, values):
-        total = f.variable(0)
-        with f.loop(0, size) as place, f.when(flags[place].differs(0)):
-            total.set(total.get() + values[place].cast("fptosi", "i64"))
-        return total.get().cast("sitofp", "double")
-
-    values = np.arange(12.0).reshape(3, 4)
-    np.testing.assert_array_equal(flagged_sum(values % 3 == 0, None, values), [[3], [6], [9]])

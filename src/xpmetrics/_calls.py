@@ -14,7 +14,8 @@ from xpmetrics._engines.runner import make_runner
 from xpmetrics._faults import has_nan, raise_if_faulty, stray_codes
 from xpmetrics._inputs.arguments import Arguments
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
-from xpmetrics._inputs.batch import GROUPS, Batch, Fitting
+from xpmetrics._inputs.batch import GROUPS, Batch
+from xpmetrics._inputs.fitting import Fitting
 from xpmetrics._inputs.frame import Frame
 from xpmetrics._lending import dtype_for, given_back, lent, views_of, worker_for
 from xpmetrics._naive import NaiveScores

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from xpmetrics._cache import cached_property
-from xpmetrics._inputs.batch import Members
+from xpmetrics._inputs.fitting import Members
 from xpmetrics._plan.graph import Expr
 
 Direction = Literal["lower", "higher", "nearest"]

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 from xpmetrics._cache import remember
 from xpmetrics._catalogue import Definition, Direction, register
 from xpmetrics._compiling import DYNAMO, graph_builder
-from xpmetrics._inputs.batch import Members
+from xpmetrics._inputs.fitting import Members
 from xpmetrics._request import OPTIONS, Extras, Metrics, Request, parse
 from xpmetrics._scoring import score
 

@@ -12,7 +12,7 @@ import numpy
 
 from xpmetrics._cache import remember
 from xpmetrics._catalogue import definition_of, resolve
-from xpmetrics._inputs.batch import member_column
+from xpmetrics._inputs.fitting import member_column
 from xpmetrics._inputs.frame import SKLEARN_AXIS, checked_axis
 from xpmetrics._plan.graph import (
     STEPS,

@@ -8,8 +8,8 @@ import numpy
 
 from xpmetrics._inputs.arguments import Arguments, gather, unwrapped
 from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of
-from xpmetrics._inputs.batch import fit_shapes
 from xpmetrics._inputs.convert import to_numpy
+from xpmetrics._inputs.fitting import fit_shapes
 from xpmetrics._inputs.frame import Frame
 from xpmetrics._inputs.labels import check_labels
 from xpmetrics._plan.graph import STEPS, walk

@@ -15,7 +15,7 @@ from xpmetrics._engines.portable.arithmetic import arithmetic
 from xpmetrics._faults import NO_WEIGHT, raise_if_bad_samples, stray_codes
 from xpmetrics._inputs.arguments import Arguments, gather
 from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of
-from xpmetrics._inputs.batch import Fitting
+from xpmetrics._inputs.fitting import Fitting
 from xpmetrics._inputs.frame import Frame
 from xpmetrics._plan.graph import WEIGHT, Expr, as_number
 from xpmetrics._plan.plan import MASK, SAMPLE_WEIGHT, Plan, make_plan

@@ -6,15 +6,13 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from xpmetrics._engines.base import Bound, Engine, Known, Output
-from xpmetrics._engines.recipe import Picker, Recipe, picker
+from xpmetrics._engines.recipe import Recipe
 from xpmetrics._inputs.backends import NUMPY, Array
 from xpmetrics._inputs.batch import Batch
 from xpmetrics._plan.graph import Expr
 from xpmetrics._plan.plan import Plan, make_plan, step_inputs
 from xpmetrics._plan.ranges import plan_in_range
 from xpmetrics._plan.scan import Scan
-
-__all__ = ["Picker", "Runner", "make_runner", "picker"]
 
 # From the known arrays, then the codes if any, to the last stage's scores and stores.
 Runner = Callable[[Sequence[Array]], tuple[Array, Sequence[Array]]]

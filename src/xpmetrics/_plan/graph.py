@@ -243,6 +243,11 @@ def as_number(value: object) -> Expr:
     raise FormulaError(f"a formula works on its inputs and on numbers, not {type(value).__name__}")
 
 
+def is_flag(term: Expr) -> bool:
+    """Whether `term` is a condition as a number."""
+    return term.op == "where" and term is as_number(term.args[0])
+
+
 def as_condition(value: object) -> Expr:
     return value if isinstance(value, Expr) and value.boolean else as_number(value) != 0
 

@@ -14,8 +14,8 @@ from xpmetrics._plan.graph import (
     COMPARISONS,
     WEIGHT,
     Expr,
-    as_number,
     constant,
+    is_flag,
     node,
     rebuilt,
     walk,
@@ -127,7 +127,7 @@ def _rewritten(
         if current.op == "comoment" or (
             current.op == "sum"
             and (
-                _is_product(term := current.args[0]) or (current in divisors and not _is_flag(term))
+                _is_product(term := current.args[0]) or (current in divisors and not is_flag(term))
             )
         ):
             done[current] = choose(current, functools.partial(gathered, current))
@@ -244,10 +244,6 @@ def _plus(first: Expr, second: Expr) -> Expr:
 
 def _has_no_scale(value: Expr) -> bool:
     return value.boolean or (value.op == "constant" and not 0 < abs(value.detail) < math.inf)
-
-
-def _is_flag(term: Expr) -> bool:
-    return term.op == "where" and term is as_number(term.args[0])
 
 
 def _terms(side: Expr) -> tuple[Expr, ...]:

@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from xpmetrics._cache import cached_property
 from xpmetrics._plan import rules
-from xpmetrics._plan.graph import WEIGHT, Expr, as_number, constant, rebuilt, variable, walk
+from xpmetrics._plan.graph import (
+    STATISTICS,
+    WEIGHT,
+    Expr,
+    constant,
+    is_flag,
+    rebuilt,
+    variable,
+    walk,
+)
 
 _COSTS = {"variable": 0, "constant": 0, "divide": 8, "sqrt": 8, "pow": 80}
 _COSTS |= dict.fromkeys(("log", "log1p", "exp", "expm1", "tanh", "atan2"), 40)
@@ -157,8 +166,7 @@ def make_scan(
                 made = variable(name, per_sample=current.per_sample, boolean=current.boolean)
                 ready[current] = table.setdefault(current, made)
             else:
-                is_flag = current.op == "where" and current is as_number(current.args[0])
-                args = (argument(arg, is_flag or current in fixed) for arg in current.args)
+                args = (argument(arg, is_flag(current) or current in fixed) for arg in current.args)
                 ready[current] = rebuilt(current, args)
         return ready
 
@@ -188,6 +196,20 @@ def make_scan(
         tuple(scores),
         reads,
     )
+
+
+@functools.lru_cache(maxsize=256)
+def gathering_scan(outputs: tuple[Expr, ...], sampling: Sampling, scored: bool) -> Scan:
+    """For outputs of one pass: it gathers their statistics, to merge with those of others."""
+    statistics = [e for e in walk(outputs) if e.op in STATISTICS]
+    scores = outputs if scored else ()
+    return make_scan(sampling, statistics, (), scores, lambda e: e.op == "variable")
+
+
+@functools.lru_cache(maxsize=256)
+def finishing_scan(outputs: tuple[Expr, ...]) -> Scan:
+    """From merged statistics to the outputs."""
+    return make_scan(EVERY_SAMPLE, (), (), outputs, lambda e: e.op in {"variable", *STATISTICS})
 
 
 def _variables(kind: str, count: int) -> tuple[Expr, ...]:

@@ -9,9 +9,9 @@ from xpmetrics._plan.graph import (
     STEPS,
     WEIGHT,
     Expr,
-    as_number,
     constant,
     interpret,
+    is_flag,
     rebuilt,
     variable,
     walk,
@@ -99,7 +99,7 @@ def checks_of(formulas: Formulas) -> tuple[Expr, ...]:
     parts, fixed = walk(formulas.outputs), _fixed_terms(formulas.outputs)
     totals = (e.args[1] for e in parts if e.op == "less" and e.args[1].op == "sum")
     return tuple(
-        {total: None for total in totals if _is_flag(*total.args) and total.args[0] in fixed}
+        {total: None for total in totals if is_flag(*total.args) and total.args[0] in fixed}
     )
 
 
@@ -135,10 +135,6 @@ def _fixed_terms(outputs: Sequence[Expr]) -> set[Expr]:
         if e.op == "constant" or (is_elementwise and fixed.issuperset(e.args)):
             fixed.add(e)
     return fixed
-
-
-def _is_flag(term: Expr) -> bool:
-    return term.op == "where" and term is as_number(term.args[0])
 
 
 def _operations(plan: Plan) -> int:

@@ -26,7 +26,8 @@ from xpmetrics._prepared import Shelf, fingerprint
 from xpmetrics._request import DEFAULT_METRICS, Extras, Metrics, Request, parse
 from xpmetrics._scores import Scores
 from xpmetrics._streaming import checkpoint
-from xpmetrics._streaming.tallies import Add, Tally, new_tally
+from xpmetrics._streaming.tallies import moved, new_tally
+from xpmetrics._streaming.tally import Add, Tally
 
 
 class _Bond(enum.Enum):
@@ -240,9 +241,7 @@ class Accumulator:
         owner = ours.owner if ours and self._bond is not _Bond.NOTHING else theirs.owner
         tally = self._tally_for(owner, theirs.shape)
         tally.merge(
-            theirs
-            if theirs.backend is tally.backend
-            else theirs.moved_to(tally.backend, lends=False)
+            theirs if theirs.backend is tally.backend else moved(theirs, tally.backend, lends=False)
         )
         self._hold(tally, narrow)
 
@@ -254,7 +253,7 @@ class Accumulator:
             if tally is not None:
                 pooled._absorb(tally, narrow)
         if pooled._tally and self._tally:
-            pooled._tally = pooled._tally.moved_to(self._tally.owner)
+            pooled._tally = moved(pooled._tally, self._tally.owner)
         return pooled
 
     def _tally_for(self, owner: Backend, shape: Shape) -> Tally:
@@ -273,7 +272,7 @@ class Accumulator:
                 f"the outputs have shape {shape}, but earlier ones had {tally.shape}; "
                 "call reset() first"
             )
-        return tally.moved_to(owner)
+        return moved(tally, owner)
 
     def _hold(self, tally: Tally, narrow: bool) -> None:
         """`tally` has taken in more samples."""

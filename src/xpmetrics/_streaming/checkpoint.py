@@ -8,7 +8,8 @@ from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of
 from xpmetrics._inputs.frame import SKLEARN_AXIS
 from xpmetrics._request import Request
 from xpmetrics._streaming.names import signature_of
-from xpmetrics._streaming.tallies import Tally, new_tally
+from xpmetrics._streaming.tallies import new_tally
+from xpmetrics._streaming.tally import Tally
 
 FORMAT = "xpmetrics.Accumulator"
 VERSION = 1

@@ -142,29 +142,6 @@ class SegmentLoop(NamedTuple):
         return run_alone if segments == 1 or extent.rows * extent.size < LONG else run_shared
 
 
-def for_each_row(*types: str) -> Callable[[Callable[..., Value]], Callable[..., Array]]:
-    """The loop takes C-ordered arrays of one shape, with these types of items, or None.
-
-    Its writer gets the function, the length of a row and a `Row` or None for each array. It returns
-    a double, and the loop returns those of all rows as a column.
-    """
-
-    def decorate(write: Callable[..., Value]) -> Callable[..., Array]:
-        @SegmentLoop
-        def loop(segment: Segment, _: Value, *arrays: Value) -> None:
-            rows = [a and segment.words(a, type) for a, type in zip(arrays, types, strict=False)]
-            segment.result(arrays[-1]).start.store(write(segment.function, segment.size, *rows))
-
-        def run(*arrays: Array) -> Array:
-            extent, present = Extent(*arrays[0].shape), tuple(a is not None for a in arrays)
-            bound = loop.bind(extent, present, (lambda: numpy.empty((extent.rows, 1)),))
-            return bound(numpy.array([0, extent.size]), *[a for a in arrays if a is not None])[0]
-
-        return run
-
-    return decorate
-
-
 @functools.cache
 def _compiled(write: Writer, present: tuple[bool, ...]) -> Any:
     function = Function("segments", ["ptr", "ptr"])

@@ -12,9 +12,9 @@ from xpmetrics._engines.fused import FusedEngine
 from xpmetrics._engines.recipe import picker
 from xpmetrics._inputs.backends import Array
 from xpmetrics._inputs.batch import Batch
-from xpmetrics._plan.graph import STATISTICS, Expr, interpret, rebuilt, variable
+from xpmetrics._plan.graph import Expr, interpret, rebuilt, variable
 from xpmetrics._plan.plan import Plan, make_plan
-from xpmetrics._plan.scan import EVERY_SAMPLE, Scan, make_scan
+from xpmetrics._plan.scan import EVERY_SAMPLE, Scan, finishing_scan, gathering_scan
 
 _WORTHWHILE = 2**14  # values, from which copying the lags takes longer than a second launch
 _HEAD = 256  # rows, enough to be read by the kernel that reads the others
@@ -94,10 +94,9 @@ def _scans(plan: Plan) -> _Scans | None:
     if not are_lags or plan.sampling is not EVERY_SAMPLE:
         return None
     names = {step: variable(("view", index), per_sample=True) for index, step in enumerate(steps)}
-    outputs = interpret(plan.outputs, names, rebuilt)
+    outputs = tuple(interpret(plan.outputs, names, rebuilt))
     (scan, _), *later = make_plan(outputs, EVERY_SAMPLE).stages
     if later or scan.stores:
         return None
-    gather = make_scan(EVERY_SAMPLE, scan.statistics, (), (), lambda e: e.op == "variable")
-    finish = make_scan(EVERY_SAMPLE, (), (), outputs, lambda e: e.op in {"variable", *STATISTICS})
+    gather, finish = gathering_scan(outputs, EVERY_SAMPLE, False), finishing_scan(outputs)
     return _Scans({name: step.args[0] for step, name in names.items()}, gather, finish)
