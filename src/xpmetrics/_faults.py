@@ -24,10 +24,11 @@ _FEW = 100  # values, which Python reads sooner than a library starts two loops
 
 
 def has_nan(scores: Array, backend: Backend) -> bool:
-    if not scores.ndim:
-        return math.isnan(backend.detach(scores))
-    if backend.engine == "cpu" and math.prod(scores.shape) <= _FEW:
-        return any(map(math.isnan, scores.ravel().tolist()))
+    if backend.engine == "cpu":
+        if not scores.ndim:
+            return math.isnan(scores.item())
+        if math.prod(scores.shape) <= _FEW:
+            return any(map(math.isnan, scores.ravel().tolist()))
     return bool(backend.xp.any(scores != scores))
 
 
