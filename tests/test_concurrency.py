@@ -178,3 +178,16 @@ def test_shared_jobs_keep_their_order_and_pass_on_errors(monkeypatch, failing):
     jobs[failing] = [].pop
     with pytest.raises(IndexError):
         run_together(jobs)
+
+
+def test_workers_do_nothing_for_a_call_that_was_interrupted(monkeypatch):
+    def interrupted(job, count):
+        job()
+        raise KeyboardInterrupt
+
+    accumulator, y = xm.Accumulator("mae", axis=1), np.ones((250, 6000))
+    accumulator.update(y, y)
+    monkeypatch.setattr(launch, "enlist", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        accumulator.update(y, y + 1)
+    assert not accumulator.compute()["mae"].any()

@@ -191,3 +191,9 @@ def test_large_groups_of_metrics_that_sort(weighted):
         ]
         found = [score[group, column] for score in scores.values()]
         np.testing.assert_allclose(found, expected, rtol=1e-10)
+
+
+@pytest.mark.parametrize("weight", [-1, np.nan])
+def test_a_stray_code_with_a_bad_weight_is_refused(weight):
+    with pytest.raises(ValueError, match="sample_weight holds a negative"):
+        xm.max_error([1, 2], [2, 2], groups=[0, -1], n_groups=1, sample_weight=[1, weight])

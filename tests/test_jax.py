@@ -1,5 +1,6 @@
 import functools
 
+import array_api_strict
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -145,3 +146,26 @@ def test_accumulators_of_both_engines_merge(metric):
         portable.update(*single([0], [3]))
     assert lent.merge(portable).compute()[metric] == 2
     assert portable.merge(lent).compute()[metric] == {"mae": 2.25, "medae": 2.5}[metric]
+
+
+@pytest.mark.parametrize("setting", [jax.disable_jit, lambda: jax.transfer_guard("disallow")])
+def test_results_are_jax_arrays_under_any_setting(setting):
+    y, p = single([1, 2], [2, 4])
+    with setting():
+        results = [xm.mean_absolute_error(y, p), xm.evaluate(y, p)["mae"]]
+    assert all(isinstance(result, jax.Array) and result == 1.5 for result in results)
+
+
+def test_kept_bfloat16_samples_move_between_engines():
+    y, p = jnp.zeros(3, "bfloat16"), jnp.arange(3, dtype="bfloat16")
+    lent, portable = xm.Accumulator("medae"), xm.Accumulator("medae")
+    lent.update(y, p)
+    with xm.use_engine("portable"):
+        portable.update(y, p + 3)
+    assert portable.merge(lent).compute()["medae"] == 2.5
+
+
+def test_a_parameter_of_another_library_is_refused_by_name():
+    y, train = jnp.ones(3), array_api_strict.arange(4.0)
+    with pytest.raises(ValueError, match=r"y_train is array_api_strict .* the data is JAX"):
+        xm.mean_absolute_scaled_error(y, y, y_train=train)

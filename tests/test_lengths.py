@@ -65,3 +65,33 @@ def test_bits_do_not_depend_on_the_lengths_before(monkeypatch):
         xm.evaluate(y[:first], p[:first])
         runs.append(xm.evaluate(y, p).to_python())
     assert runs[0] == runs[1] == runs[2]
+
+
+def test_members_that_are_copied_follow_the_length():
+    def ends(xp, y_true, y_pred):
+        wide = xp.asarray(y_pred, dtype=xp.float64)
+        return wide[..., 0], wide[..., -1]
+
+    @xm.metric(best=None, direction=None, members=ends, listed=False)
+    def width(xp, y_true, y_pred):
+        return xp.mean(y_pred[1] - y_pred[0])
+
+    p = np.random.default_rng(0).random((2, 3, 100), "float32").T
+    for part in (p, p[:50]):
+        expected = np.diff(part.astype(float)).mean()
+        assert width(part[..., 0], part) == pytest.approx(expected, rel=1e-10)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"groups": [0, 1], "sample_weight": 1.0},
+        {"groups": [0, 1], "where": True},
+        {"groups": 1},
+        {"multioutput": 1.0},
+    ],
+)
+def test_a_number_in_place_of_an_array_is_refused_every_time(options):
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"has shape \(\)"):
+            xm.mean_absolute_error([1.0, 2], [2.0, 2], **options)

@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 from test_order import (
     LEVEL,
@@ -202,3 +203,11 @@ def test_a_prepared_call_keeps_no_data(name, n_groups):
     del y, p, codes
     gc.collect()
     assert all(reference() is None for reference in references)
+
+
+def test_expanded_bfloat16_tensors():
+    torch.manual_seed(0)
+    y = torch.rand(18, 1).bfloat16().T[:, None].expand(1, 4, 18)
+    p = torch.rand(2, 1, 4, 18).bfloat16()
+    expected = np.median((p.double() - y.double()).abs(), axis=-1)
+    np.testing.assert_allclose(xm.median_absolute_error(y, p, axis=-1), expected, rtol=1e-6)

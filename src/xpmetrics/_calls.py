@@ -42,7 +42,7 @@ def prepare_call(request: Request, owner: Backend, arguments: Arguments) -> Prep
         def on_views(y: Any, p: Any, weight: Any, mask: Any, codes: Any, extras: Extras) -> Any:
             y, p, weight, mask, codes = views_of(owner, (y, p, weight, mask, codes))
             return given_back(
-                owner, call(y, p, weight, mask, codes, extras and lent(owner, extras))
+                owner, call(y, p, weight, mask, codes, extras and lent(request, owner, extras))
             )
 
         return on_views

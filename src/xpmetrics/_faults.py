@@ -46,6 +46,7 @@ def raise_if_faulty(
 def raise_if_bad_samples(request: Request, batch: Batch, *, needs_weight: bool) -> None:
     """The faults of weights and missing values, which are the same for every metric."""
     xp = Namespace()
+    batch = Batch(batch.backend, batch.frame._replace(n_groups=None), batch.columns)
     if SAMPLE_WEIGHT in batch.columns:
         unweighted = make_sampling([], weighted=False, masked=MASK in batch.columns, omit=False)
         if _anywhere(xp.any(~(SAMPLE_WEIGHT >= 0) | xp.isinf(SAMPLE_WEIGHT)), batch, unweighted):

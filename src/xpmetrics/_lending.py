@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from xpmetrics._engines import forced_engine
+from xpmetrics._inputs.arguments import as_array
 from xpmetrics._inputs.backends import NUMPY, Array, Backend, backend_of
+from xpmetrics._request import Extras, Request
 from xpmetrics._scores import Scores
 
 
@@ -19,9 +21,14 @@ def views_of(owner: Backend, arguments: Iterable[Array | None]) -> list[Array]:
     return [None if array is None else view(array) for array in arguments]
 
 
-def lent(owner: Backend, extras: Iterable[Any]) -> tuple[Any, ...]:
-    """NumPy's views of the owner's arrays among `extras`, and the rest as they are."""
-    return tuple([owner.view_in_numpy(e) if backend_of(e) is owner else e for e in extras])
+def lent(request: Request, owner: Backend, extras: Extras) -> Extras:
+    """NumPy's views of the owner's arrays among `extras`, and host data as it is."""
+    return tuple(
+        extra
+        if backend_of(extra) in (None, NUMPY)
+        else owner.view_in_numpy(as_array(extra, request.name_of_extra(position), owner))
+        for position, extra in enumerate(extras)
+    )
 
 
 def dtype_for(worker: Backend, owner: Backend, dtype: Any) -> Any:

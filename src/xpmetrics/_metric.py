@@ -159,7 +159,7 @@ def metric(
                 request = None
             if request is None:
                 request, extras = request_of(function, options, True)
-                if _PLAIN.issuperset(map(type, options.values())):
+                if not extras and _PLAIN.issuperset(map(type, options.values())):
                     remember(plain, key, request)
             return score(request, y_true, y_pred, sample_weight, where, groups, extras)
 

@@ -7,7 +7,7 @@ from xpmetrics._cache import remember
 from xpmetrics._engines import forced_engine
 from xpmetrics._inputs.backends import FINGERPRINTS, LATER_FINGERPRINTS
 from xpmetrics._inputs.batch import Batch
-from xpmetrics._plan.plan import Y_TRUE
+from xpmetrics._plan.plan import Y_PRED, Y_TRUE
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -27,6 +27,8 @@ def fingerprint(owner: object, y: Any, p: Any, weight: Any, mask: Any, codes: An
 def can_be_resized(batch: Batch) -> bool:
     """Whether the arrays' first axis holds all the samples, and so nothing else depends on it."""
     frame = batch.frame
+    if Y_PRED not in batch.columns:  # members may be copied, with strides that follow the length
+        return False
     is_long = frame.axes == (0,) and frame.samples >= _SHORTEST
     return is_long and batch.columns[Y_TRUE].shape == frame.shape
 
@@ -66,9 +68,9 @@ class Shelf(dict[Key, T]):
 
 def _family_of(key: Key) -> tuple[Hashable, int]:
     """The key without the length of `y_true`, wherever that leads a shape, and that length."""
-    length, family = key[2][1][0], [*key[:2]]
+    leading, family = key[2][1][:1], [*key[:2]]
     for array in key[2:]:
-        if array and array[1][0] == length:
+        if array and array[1][:1] == leading:
             array = array[0], (None, *array[1][1:]), *array[2:]
         family.append(array)
-    return tuple(family), length
+    return tuple(family), leading[0] if leading else 0

@@ -98,6 +98,9 @@ class Request:
     def replace(self, **changes: Any) -> "Request":
         return request_for(self.spec._replace(**changes))
 
+    def name_of_extra(self, position: int) -> str:
+        return "multioutput" if self.spec.multioutput == Series(position) else "y_train"
+
     def with_groups(self, count: int) -> "Request":
         return self._grouped.get(count) or remember(
             self._grouped, count, self.replace(n_groups=count)

@@ -31,7 +31,7 @@ def make_runner(plan: Plan, batch: Batch, engine: Engine, output: Output, known:
         return backend.compiled(kind(batch, engine, known).runner(plan, output))
 
     output = Output(output.shape, NUMPY.xp.dtype(backend.dtype_name(output.dtype)))
-    view, adopt = backend.view_in_numpy, backend.xp.from_numpy
+    view, adopt = backend.view_in_numpy, backend.adopt
     known = {name: view(array) for name, array in known.items()}
     codes = None if batch.codes is None else view(batch.codes)
     run = make_runner(plan, Batch(NUMPY, batch.frame, known, codes), engine, output, known)

@@ -14,7 +14,6 @@ from xpmetrics._inputs.batch import Batch
 from xpmetrics._inputs.frame import SKLEARN_AXIS, Frame
 from xpmetrics._inputs.labels import check_labels
 from xpmetrics._lending import dtype_for, given_back, worker_for
-from xpmetrics._plan.namespace import Series
 from xpmetrics._prepared import fingerprint
 from xpmetrics._request import Extras, Request
 from xpmetrics._resampling.distribution import Resampler
@@ -88,9 +87,7 @@ class Setup:
 
     def sample(self, given: Given, extras: Extras) -> Sample:
         if extras:
-            names = ["y_train"] * len(extras)
-            if isinstance(weights := self._request.spec.multioutput, Series):
-                names[weights.position] = "multioutput"
+            names = map(self._request.name_of_extra, range(len(extras)))
             extras = tuple(map(self.parameter, names, extras))
         return self.scorer.sample(self._batches(self._borrowed(given)), extras)
 

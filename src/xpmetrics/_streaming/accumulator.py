@@ -286,7 +286,9 @@ class Accumulator:
         self._tally, self._bond, self._narrow = tally, bond, narrow
 
     def _extras_for(self, tally: Tally) -> Extras:
-        return self._extras if tally.backend is tally.owner else lent(tally.owner, self._extras)
+        if tally.backend is tally.owner:
+            return self._extras
+        return lent(self._request, tally.owner, self._extras)
 
     def _ending(
         self, tally: Tally, frame: Frame, engine: Engine, narrow: bool

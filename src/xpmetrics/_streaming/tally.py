@@ -66,7 +66,10 @@ class Tally(abc.ABC):
         """Replace the content with NumPy `arrays`, or raise ValueError and change nothing."""
 
     def on_host(self) -> dict[str, Array]:
-        return {name: self.backend.to_numpy(array) for name, array in self.arrays().items()}
+        arrays = {name: self.backend.to_numpy(array) for name, array in self.arrays().items()}
+        return {
+            n: a.astype("float32") if a.dtype.name == "bfloat16" else a for n, a in arrays.items()
+        }
 
     def _unmarked_strays(self, batch: Batch, engine: Engine) -> Array | None:
         if batch.codes is None or engine.marks_strays:

@@ -1,8 +1,9 @@
 """A CPU kernel: its tasks, and what becomes of their states. See layout.py for the terms.
 
 The kernel takes the address of a list of words: see `CALL_WORDS`. It returns 0, or 1 when it is
-out of memory. Threads claim tasks from a shared counter. The one that *leads* then waits for the
-others' tasks and merges the splits, so the others may come late, or never.
+out of memory. Threads claim tasks from a shared counter. The one that *leads* opens that counter,
+waits for the others' tasks and merges the splits. So no task outlives its call, and the others may
+come late, or never.
 """
 
 import itertools
@@ -46,12 +47,13 @@ class _Kernel:
         self.run_count = (self.steps + RUN_LENGTH - 1) // RUN_LENGTH + self.ragged.at_most(1)
         memory = self._allocate()
 
-        own = function.buffer(2)
-        store_rows(map(function.value, (0, 0)), own, 1)
-        counts = shared.cast("ptrtoint", "i64").equals(0).choose(own, shared)
+        counts = shared.cast("ptrtoint", "i64").equals(0).choose(function.buffer(2), shared)
+        with function.when(leads.differs(0)):
+            (counts + 8).store(0)
+            function.do(f"store atomic i64 0, {counts} release, align 8")
         merged = function.variable(0)
         with function.repeat() as leave_if:
-            first = function.emit("i64", f"atomicrmw add {counts}, {job.claim} monotonic")
+            first = function.emit("i64", f"atomicrmw add {counts}, {job.claim} acquire")
             gathers = first >= job.tasks
             with function.when(gathers & leads.differs(0)):
                 self._wait_until(counts + 8, job.tasks)

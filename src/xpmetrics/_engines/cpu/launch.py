@@ -49,20 +49,17 @@ def prepare(task: Task) -> Launches:
     def launch_shared(samples: int, arrays: Sequence[Array]) -> Array:
         scores = allocate()
         shared = numpy.empty(PARTIALS_AT + layout.partial_words, "int64")
-        shared[0] = shared[1] = 0
+        shared[0] = layout.tasks  # nothing to claim until the leader has begun
         shared_at = ctypes.addressof(ctypes.c_char.from_buffer(shared.data))
         addresses = [score_address(scores), *map(address, arrays)]
-        # Workers keep these alive if the caller is interrupted, and let go of them otherwise.
-        held = [scores, *arrays]
 
-        def assist(_: object = (held, shared, job)) -> None:
+        def assist(_: object = (shared, job)) -> None:
             kernel(pack(job_at, samples, shared_at, False, *addresses))
 
         offer = enlist(assist, min(useful_threads, thread_limit()) - 1 if useful_threads > 1 else 0)
         if kernel(pack(job_at, samples, shared_at, True, *addresses)):
             raise MemoryError
         offer.clear()
-        held.clear()
         return scores
 
     if not task.scan.reads_samples:

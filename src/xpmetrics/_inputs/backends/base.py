@@ -78,9 +78,6 @@ class Backend:
         """`array` in C order with no gaps, as the fused engines need summaries to be."""
         return array
 
-    def row(self, array: Array, index: int) -> Array:
-        return array[index, ...]
-
     def unstack(self, array: Array) -> Iterable[Array]:
         return self.xp.unstack(array)  # type: ignore[no-any-return]
 

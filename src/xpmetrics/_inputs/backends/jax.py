@@ -33,9 +33,12 @@ class Jax(Backend):
         return numpy.asarray(array)
 
     view_in_numpy = staticmethod(functools.partial(numpy.asarray, order="C"))
-    # `device_put` takes seven times as long.
-    adopt = staticmethod(jax.jit(lambda array: array))
-    adopt_rows = staticmethod(jax.jit(lambda array: tuple(array)))
+
+    def adopt(self, array: Array) -> Array:
+        return _same(array) if _jit_may_transfer() else jax.device_put(array)
+
+    def adopt_rows(self, array: Array) -> Any:
+        return _rows(array) if _jit_may_transfer() else jax.device_put(tuple(array))
 
     def is_traced(self, *arrays: Array) -> bool:
         # Inside jit even arrays from outside give traced results.
@@ -50,6 +53,15 @@ class Jax(Backend):
     def admit_mapping(self, kind: Any) -> None:
         with _registering:
             _register(kind)
+
+
+# A compiled function takes in a NumPy array seven times as fast as `device_put`.
+_same, _rows = jax.jit(lambda array: array), jax.jit(lambda array: tuple(array))
+
+
+def _jit_may_transfer() -> bool:
+    guard = jax.config.jax_transfer_guard_host_to_device
+    return guard in (None, "allow") and not jax.config.jax_disable_jit
 
 
 _registering = fork_safe_lock()

@@ -1,7 +1,6 @@
 """NumPy."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -46,8 +45,6 @@ class NumPy(Backend):
     copy = staticmethod(numpy.array)  # type: ignore[assignment]
     unstack: Any = staticmethod(iter)
     dense = staticmethod(numpy.ascontiguousarray)  # type: ignore[assignment]
-    # Gives a numpy.float64 where `...` would not.
-    row = staticmethod(operator.getitem)  # type: ignore[assignment]
 
     def allocator(self, shape: tuple[int, ...], dtype: Any) -> Callable[[], Array]:
         if dtype is self.float:

@@ -107,7 +107,9 @@ class Torch(Backend):
         return functools.partial(torch.empty, shape, dtype=dtype, device=self.device)
 
     def view_in_numpy(self, array: Array) -> Array:
-        return numpy.from_dlpack(_Lent(array.float() if array.dtype is torch.bfloat16 else array))
+        if array.dtype is torch.bfloat16:  # in an order that axes of size 1 cannot change
+            array = array.to(torch.float32, memory_format=torch.contiguous_format)
+        return numpy.from_dlpack(_Lent(array))
 
     def current_stream(self) -> int:
         # torch.cuda.current_stream() builds an object, at 5 µs a call.
