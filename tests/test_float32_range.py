@@ -135,3 +135,26 @@ def test_a_checkpoint_keeps_what_is_beyond_the_range(scale, source, target):
     resumed.load_state_dict(saved.state_dict())
     feed(resumed, target, y[8:], p[8:], [])
     assert not misses(resumed.compute(), SQUARED, y, p)
+
+
+@pytest.mark.parametrize("scale", [2.0**-80, 2.0**70], ids=math.log2)
+def test_an_interval_does_not_depend_on_the_scale(scale):
+    y, p = stored(*make_data(500))
+    found = xm.bootstrap("r2", STRICT.array(y * scale), STRICT.array(p * scale), rng=0)
+    expected = xm.bootstrap("r2", STRICT.array(y), STRICT.array(p), rng=0)
+    assert float(expected.low) < float(expected.high) < 1
+    assert float(found.low) == pytest.approx(float(expected.low), rel=1e-5)
+
+
+def test_a_branch_that_is_not_taken_sets_no_scale():
+    @xm.metric(best=None, direction=None, listed=False)
+    def trimmed(xp, y_true, y_pred):
+        return xp.mean(xp.where(xp.abs(y_true) < 1e9, (y_pred - y_true) ** 2, 0))
+
+    assert float(trimmed(STRICT.array([1, 2, 3, 1e37]), STRICT.array([2.0, 4, 3, 0]))) == 1.25
+
+
+@pytest.mark.parametrize(("target", "scale"), [(1e30, 1), (1e10, 1e-20)])
+def test_a_large_constant_target_hides_no_error(target, scale):
+    y, p = STRICT.array([target] * 4), STRICT.array(np.arange(4.0) * scale)
+    assert float(xm.explained_variance_score(y, p)) == 0

@@ -48,6 +48,7 @@ def test_gradients_without_jit_and_of_second_order():
     np.testing.assert_allclose(jax.grad(loss)(p), [2 / 3, 0, -2], rtol=1e-6)
     np.testing.assert_allclose(jax.hessian(loss)(p), np.eye(3) * 2 / 3, rtol=1e-6)
     assert not jax.grad(functools.partial(xm.root_mean_squared_error, y))(y).any()
+    assert not jax.grad(functools.partial(xm.mean_absolute_error, y))(y).any()
 
 
 def test_scores_come_out_of_jit_and_vmap_by_name():

@@ -155,6 +155,6 @@ class _HostStages(_Stages):
 
 @functools.lru_cache(maxsize=256)
 def _host_plan(plan: Plan, copied: frozenset[Expr]) -> Plan:
-    from xpmetrics._engines.order.host import step_inputs
+    from xpmetrics._engines.order.host import loop_inputs
 
-    return make_plan(plan.outputs, plan.sampling, step_inputs, copied)
+    return make_plan(plan.outputs, plan.sampling, loop_inputs, copied)

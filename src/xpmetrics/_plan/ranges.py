@@ -25,8 +25,9 @@ from xpmetrics._plan.namespace import Namespace
 from xpmetrics._plan.plan import Plan, make_plan
 
 _xp = Namespace()
-_ZERO = constant(0)
+_ZERO, _ALWAYS = constant(0), constant(0) == 0
 _ROOM = 20  # a factor within 2**±20 is left alone: its fourth power and its last bit's square fit
+_SPAN = 2.0**-80  # values this much larger than their spread still fit once it is scaled
 _SHIFT = 160  # between the exponents of a stream's three sums
 FAINT = 2.0**-80  # a sum below this may have lost terms to underflow
 _ALIGNING = frozenset({"add", "subtract", "maximum", "minimum", "where"})
@@ -46,15 +47,14 @@ class Copy(NamedTuple):
     exponent: float
 
 
-# Gives the exponent to take out of some factors, and out of a product of this many like them.
-_Exponent = Callable[[Sequence[Expr], float], Expr]
+# Gives the exponent to take out of factors of some size, for a product of this many like them.
+_Exponent = Callable[[Expr, float], Expr]
 _Gather = Callable[[_Exponent], _Wide]
 
 
 @functools.lru_cache(maxsize=256)
 def plan_in_range(plan: Plan) -> Plan:
-    def from_the_data(factors: Sequence[Expr], degree: float) -> Expr:
-        peak = functools.reduce(_xp.maximum, (_xp.max(abs(factor)) for factor in factors))
+    def from_the_data(peak: Expr, degree: float) -> Expr:
         if plan.sampling.weight.op != "constant":  # both the sum and the mean must fit
             peak *= _xp.sqrt(_xp.sqrt(WEIGHT))
         return _excess(peak, degree)
@@ -102,18 +102,30 @@ def _rewritten(
     # Elsewhere a plain sum that overflows reads inf. In a divisor it would give a plausible 0.
     divisors = set(walk(e.args[1] for e in parts if e.op == "divide"))
 
-    def scaled(term: Expr, exponent_of: _Exponent, degree: float = 1) -> _Wide:
+    def scaled(
+        term: Expr, exponent_of: _Exponent, degree: float = 1, counts: Expr = _ALWAYS
+    ) -> _Wide:
+        """Only the samples whose branch `counts` have a say in the scale."""
         if not term.per_sample or term.boolean:
             return done[term]
         if _is_product(term):
             degree *= term.args[1].detail if term.op == "pow" else 1
-            return _combined(term, [scaled(arg, exponent_of, degree) for arg in term.args])
-        exponent = exponent_of([done[term].value], degree)
+            branches = [counts] * len(term.args)
+            if term.op == "where":
+                taken = done[term.args[0]].value
+                branches[1:] = counts & taken, counts & ~taken
+            both = zip(term.args, branches, strict=True)
+            return _combined(term, [scaled(arg, exponent_of, degree, own) for arg, own in both])
+        exponent = exponent_of(_xp.max(where(counts, abs(done[term].value), 0)), degree)
         return _Wide(_shifted(done[term].value, exponent), exponent)
 
     def centred(side: Expr, exponent_of: _Exponent) -> _Wide:
         terms = [done[term].value for term in _terms(side)]
-        exponent = exponent_of(terms, 1)
+        sizes = [_xp.max(abs(term)) for term in terms]
+        if side.op == "difference":  # a large constant on one side must not scale the other away
+            spreads = [_xp.max(term) * 0.5 - _xp.min(term) * 0.5 for term in terms]
+            sizes = [*spreads, *(size * _SPAN for size in sizes)]
+        exponent = exponent_of(functools.reduce(_xp.maximum, sizes), 1)
         terms = [_shifted(term, exponent) for term in terms]
         return _Wide(rebuilt(side, terms) if side.op == "difference" else terms[0], exponent)
 

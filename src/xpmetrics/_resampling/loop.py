@@ -9,6 +9,7 @@ import numpy
 
 from xpmetrics._engines.cpu.ir import Function, Index, Value, module
 from xpmetrics._engines.cpu.jit import compile_function
+from xpmetrics._engines.cpu.vectors import Vectors
 from xpmetrics._inputs import splitmix
 from xpmetrics._inputs.backends import NUMPY, Array
 from xpmetrics._resampling.multinomial import LEVELS, NO_COUNTS, STRIP, poisson_key, thresholds
@@ -69,12 +70,7 @@ class _Loop:
         return (self._words[array].cast("inttoptr", "ptr") + NUMPY.header_offset).load("ptr")
 
     def _splat(self, value: Index, width: int) -> Value:
-        f, scalar = self.function, self.function.value(value)
-        type = f"<{width} x {scalar.type}>"
-        first = f.emit(type, f"insertelement {type} poison, {scalar}, i32 0")
-        return f.emit(
-            type, f"shufflevector {first}, {type} poison, <{width} x i32> zeroinitializer"
-        )
+        return Vectors(self.function, width).splat(self.function.value(value))
 
     def _lanes(self, width: int, element: str) -> Value:
         numbers = ", ".join(f"{element} {lane}" for lane in range(width))

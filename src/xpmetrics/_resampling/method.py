@@ -57,7 +57,8 @@ def choose_method(
     if not gathers or scheme.used_places is not None:
         formulas = rewrite.with_copies(formulas)
     stored: dict[Expr, Expr] = {}
-    if _is_worth_a_pass(scorer, total):
+    # In float32 a stored square could leave the range before the engine has scaled its factors.
+    if _is_worth_a_pass(scorer, total) and scorer.backend.float != scorer.backend.xp.float32:
         terms = rewrite.terms_worth_storing(formulas, _GATHER_COST if gathers else _READ_COST)
         if 8 * len(terms) * outputs * rows <= WORKING_BYTES // 2:
             formulas, names = rewrite.with_stored(formulas, terms)

@@ -21,7 +21,7 @@ from xpmetrics._plan.namespace import Pairs
 from xpmetrics._plan.scan import EVERY_SAMPLE, Sampling
 
 
-def step_inputs(step: Expr, sampling: Sampling) -> list[Expr]:
+def loop_inputs(step: Expr, sampling: Sampling) -> list[Expr]:
     """What the loops of a step read: its arguments, then the weight."""
     keep, weight = sampling
     if sampling is EVERY_SAMPLE or step.op == "previous":  # which passes on a NaN that is kept
@@ -53,7 +53,7 @@ class HostSteps:
         self, steps: Sequence[Expr], places: Mapping[Expr, int], stored: Container[Expr]
     ) -> list[int]:
         """Return the place of each result: rows, or a summary. What is `stored` may be changed."""
-        inputs = [step_inputs(step, self._sampling) for step in steps]
+        inputs = [loop_inputs(step, self._sampling) for step in steps]
         results = []
         for step, (term, *others) in zip(steps, inputs, strict=True):
             values, weights = places[term], places.get(others[-1])

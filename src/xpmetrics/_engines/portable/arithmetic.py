@@ -54,7 +54,7 @@ class Arithmetic:
                 return first
             case "maximum" | "minimum":
                 return self._extreme(op, first, last)
-            case "sqrt" if self.differentiable:
+            case "sqrt" | "abs" if self.differentiable:
                 return self._flat_at_zero(op, self.apply("equal", first, 0.0), first)
             case "pow" if self.differentiable and type(first) is not float:
                 is_zero, rises = self.apply("equal", first, 0.0), self.apply("less", 0.0, last)
@@ -110,7 +110,7 @@ class Arithmetic:
         # Libraries disagree on the slope at a tie.
         return self._where(self.apply("less", *((a, b) if op == "maximum" else (b, a))), b, a)
 
-    # Where the slope is infinite or undefined at 0, a perfect fit would give NaN gradients.
+    # At 0 a perfect fit would otherwise get NaN gradients, or from JAX's abs a slope of 1.
     def _flat_at_zero(self, op: str, is_zero: Any, x: Array, *others: Any) -> Array:
         return self._where(is_zero, 0.0, self.use(op, self._where(is_zero, 1.0, x), *others))
 
