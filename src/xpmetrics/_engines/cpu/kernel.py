@@ -163,6 +163,8 @@ class _Kernel:
     ) -> tuple[list[Value], Value]:
         """Move to the element `index` of some axes. Return the addresses and the result."""
         function = self.function
+        if not self.variant.has_more_axes:  # the loop would add a tenth to the compile time
+            return starts, function.value(0)
         rest, result = function.variable(index), function.variable(0)
         moved = [function.variable(start) for start in starts]
         with function.loop(first, count + first) as axis:

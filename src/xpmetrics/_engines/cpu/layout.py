@@ -38,6 +38,7 @@ class Variant(NamedTuple):
     dtypes: tuple[str, ...]  # of the operands, the stores and the codes if any
     spacings: tuple[int, ...]
     score_dtype: str
+    has_more_axes: bool  # than rows and columns
     grouped: bool
     has_many_groups: bool
     absorbs: bool
@@ -171,6 +172,7 @@ def lay_out(task: Task) -> Layout:
         dtypes,
         spacings,
         task.score_dtype,
+        bool(outer or segments),
         bool(task.codes),
         groups >= MANY_GROUPS,
         task.absorbs,
