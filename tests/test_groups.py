@@ -197,3 +197,10 @@ def test_large_groups_of_metrics_that_sort(weighted):
 def test_a_stray_code_with_a_bad_weight_is_refused(weight):
     with pytest.raises(ValueError, match="sample_weight holds a negative"):
         xm.max_error([1, 2], [2, 2], groups=[0, -1], n_groups=1, sample_weight=[1, weight])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
+def test_unsigned_data_in_groups(backend, dtype):
+    y, p = (backend.array(values, dtype) for values in ([200, 2, 3], [100, 4, 9]))
+    scores = xm.evaluate(y, p, ["mae", "medae"], groups=backend.array([1, 0, 0]), sample_weight=y)
+    assert scores.to_python() == {"mae": [pytest.approx(4.4), 100], "medae": [6, 100]}

@@ -78,6 +78,9 @@ def take(backend: Backend, array: Array, indices: Array) -> Array:
         return xp.reshape(xp.take(array, flat, axis=array.ndim - 1), shape)
     if array.numel() == array.shape[-1]:  # torch has a faster loop for one dimension
         array = array.reshape(-1)
+    if (name := backend.dtype_name(array.dtype)).startswith("uint"):  # it selects only signed types
+        signed = array.view(getattr(xp, name[1:]))
+        return signed.index_select(-1, flat).view(array.dtype).reshape(shape)
     return array.index_select(-1, flat).reshape(shape)
 
 
