@@ -10,9 +10,11 @@ from xpmetrics._request import Extras, Request
 from xpmetrics._scores import Scores
 
 
-def worker_for(owner: Backend, arrays: Iterable[Array] = (), *, copies: bool = False) -> Backend:
-    """The backend that works on arrays of `owner`. NumPy also `copies` sooner than torch."""
-    lends = owner.lends or (copies and owner.engine == "cpu")
+def worker_for(
+    owner: Backend, arrays: Iterable[Array] = (), *, many_calls: bool = False
+) -> Backend:
+    """The backend that works on arrays of `owner`. Over `many_calls`, NumPy also beats torch."""
+    lends = owner.lends or (many_calls and owner.engine == "cpu")
     return NUMPY if lends and forced_engine() is None and not owner.is_traced(*arrays) else owner
 
 

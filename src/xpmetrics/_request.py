@@ -8,11 +8,9 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy
-
 from xpmetrics._cache import remember
 from xpmetrics._catalogue import definition_of, resolve
-from xpmetrics._inputs.fitting import member_column
+from xpmetrics._inputs.fitting import probe_members
 from xpmetrics._inputs.frame import SKLEARN_AXIS, checked_axis
 from xpmetrics._plan.graph import (
     STEPS,
@@ -125,7 +123,7 @@ class Request:
         """Run a formula, and make its score NaN wherever the contract says so."""
         xp, definition = Namespace(), definition_of(ask.function)
         members = definition.members
-        predicted = _member_columns(members) if members else (Y_PRED,)
+        predicted = tuple(probe_members(members, 2)[0]) if members else (Y_PRED,)
         score = definition.formula(
             xp, Y_TRUE, predicted if members else Y_PRED, **dict(ask.parameters)
         )
@@ -277,9 +275,3 @@ def _members(asks: Sequence[Ask]) -> tuple[Any, ...]:
             "without; score them in separate calls"
         )
     return tuple(members for members in kinds if members)
-
-
-def _member_columns(members: Any) -> tuple[Expr, ...]:
-    """Try `members` on one sample with two members, to learn how many values it gives."""
-    count = len(members(numpy, numpy.zeros(1), numpy.zeros((1, 2))))
-    return tuple(member_column(members, index) for index in range(count))

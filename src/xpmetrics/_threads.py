@@ -61,8 +61,8 @@ def enlist(job: Callable[[], object], count: int) -> Offer:
     return offer
 
 
-def run_together(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    """Share the jobs between this thread and the workers that are free."""
+def run_together(jobs: Sequence[Callable[[], T]], threads: int | None = None) -> list[T]:
+    """Share the jobs between this thread and the workers that are free, `threads` at most."""
     if len(jobs) == 1:
         return [jobs[0]()]
     waiting = list(enumerate(jobs))[::-1]
@@ -78,7 +78,7 @@ def run_together(jobs: Sequence[Callable[[], T]]) -> list[T]:
                     finished.put((-1, error))
                     waiting.clear()
 
-    offer = enlist(work, min(len(jobs), thread_limit()) - 1)
+    offer = enlist(work, min(len(jobs), threads or thread_limit()) - 1)
     work()
     offer.clear()
     results: dict[int, T] = {}

@@ -18,11 +18,6 @@ from xpmetrics._threads import run_together
 Members = Callable[[Any, Array, Array], tuple[Array, ...]]
 
 
-@functools.lru_cache(maxsize=256)
-def member_column(members: Members, index: int) -> Expr:
-    return variable((members, index), per_sample=True)
-
-
 def fit_shapes(
     arguments: Arguments, axis: Any, n_groups: int | None, members: bool
 ) -> tuple[Frame, dict[str, Shape]]:
@@ -67,7 +62,7 @@ class Fitting:
             for place, name in enumerate((Y_TRUE, Y_PRED, SAMPLE_WEIGHT, MASK))
             if (array := arguments[place]) is not None
         ]
-        probes = [_probe(reduce, shapes["y_pred"][-1]) for reduce in members]
+        probes = [probe_members(reduce, shapes["y_pred"][-1]) for reduce in members]
         self.member_columns = [column for columns, _ in probes for column in columns]
         self._selects = all(selects for _, selects in probes)
         # Whether columns lie in the arguments' memory as they would for any others like them.
@@ -112,10 +107,10 @@ class Fitting:
 
 
 @functools.lru_cache(maxsize=256)
-def _probe(members: Members, size: int) -> tuple[list[Expr], bool]:
+def probe_members(members: Members, size: int) -> tuple[list[Expr], bool]:
     """The columns that `members` gives, and whether it only selects, so needs no widening."""
     y_pred = numpy.zeros((1, size))
     with numpy.errstate(all="ignore"):
         parts = members(numpy, numpy.zeros(1), y_pred)
-    columns = [member_column(members, index) for index in range(len(parts))]
+    columns = [variable((members, index), per_sample=True) for index in range(len(parts))]
     return columns, all(numpy.shares_memory(part, y_pred) for part in parts)

@@ -76,35 +76,23 @@ class Resampler:
             # glibc gives each block's pages back to the system unless it has seen a larger array
             # freed. Faulting them in again doubles the time.
             numpy.empty(min(2 * method.block_bytes, 2**24), "uint8")
+
+        def quietly(first: int) -> Array:
+            with backend.quietly():
+                return score_draw(first)
+
         parts, per_turn = [], method.per_draw * threads * _DRAWS_PER_TURN
         with _progress_bar(total) if progress else contextlib.nullcontext(None) as advance:
             for start in range(0, total, per_turn):
                 stop = min(start + per_turn, total)
-                firsts = range(start, stop, method.per_draw)
-                parts.append(_joined(backend, _shared_out(backend, score_draw, firsts, threads)))
+                jobs = [
+                    functools.partial(contextvars.copy_context().run, quietly, first)
+                    for first in range(start, stop, method.per_draw)
+                ]
+                parts.append(_joined(backend, run_together(jobs, threads)))
                 if advance:
                     advance(stop - start)
         return _joined(backend, parts)
-
-
-def _shared_out(
-    backend: Backend, score: Callable[[int], Array], firsts: range, threads: int
-) -> list[Array]:
-    """Each thread takes the next draw that is left, so that none waits for a slow one."""
-    waiting, scores = list(reversed(firsts)), {}
-
-    def work() -> None:
-        with backend.quietly():
-            while True:
-                try:
-                    first = waiting.pop()
-                except IndexError:
-                    return
-                scores[first] = score(first)
-
-    contexts = (contextvars.copy_context() for _ in range(min(threads, len(firsts))))
-    run_together([functools.partial(context.run, work) for context in contexts])
-    return [scores[first] for first in firsts]
 
 
 def _joined(backend: Backend, parts: Sequence[Array]) -> Array:

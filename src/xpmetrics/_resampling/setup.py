@@ -6,7 +6,6 @@ from typing import Any
 
 from xpmetrics._cache import remember
 from xpmetrics._calls import check_frame, fitting_of
-from xpmetrics._engines import choose_engine
 from xpmetrics._faults import has_nan
 from xpmetrics._inputs.arguments import Arguments, as_array, common_backend, gather, unwrapped
 from xpmetrics._inputs.backends import NUMPY, Array, Backend
@@ -61,9 +60,8 @@ class Setup:
     def __init__(self, request: Request, home: Backend, given: Given) -> None:
         arrays = [array for arguments in given for array in arguments if array is not None]
         dtypes = {home.result_dtype(y_true, y_pred) for y_true, y_pred, *_ in given}
-        dtype, backend = dtypes.pop() if len(dtypes) == 1 else home.float, worker_for(home, arrays)
-        if home.on_host and choose_engine(home, arrays).name == "cpu":
-            backend = NUMPY  # between kernels its calls cost a third of torch's
+        dtype = dtypes.pop() if len(dtypes) == 1 else home.float
+        backend = worker_for(home, arrays, many_calls=True)
         self._request, self._home, self._backend = request, home, backend
         self._dtype = dtype_for(backend, home, dtype)
         self._count_dtype = backend.xp.int64 if home.float == home.xp.float64 else backend.xp.int32

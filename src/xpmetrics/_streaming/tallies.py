@@ -11,7 +11,7 @@ from xpmetrics._streaming.tally import Tally
 
 def new_tally(request: Request, owner: Backend, shape: Shape, *, lends: bool = True) -> Tally:
     kind = Moments if all(map(is_mergeable, request.outputs)) else Samples
-    worker = worker_for(owner, copies=kind is Samples) if lends else owner
+    worker = worker_for(owner, many_calls=kind is Samples) if lends else owner
     return kind(request, owner, worker, shape)
 
 

@@ -61,19 +61,16 @@ class Extent(NamedTuple):
 
 
 class Row:
-    """The items of one row of an array."""
+    """Integers in memory."""
 
-    def __init__(self, start: Value, type: str = "i64") -> None:
-        self._start, self._type = start, type
+    def __init__(self, start: Value) -> None:
+        self._start = start
 
     def __getitem__(self, index: Index) -> Value:
-        return self._address(index).load(self._type)
+        return self._start.word(index)
 
     def __setitem__(self, index: Index, value: Index) -> None:
-        self._address(index).store(value)
-
-    def _address(self, index: Index) -> Value:
-        return self._start + index * (1 if self._type == "i8" else 8)
+        (self._start + index * 8).store(value)
 
 
 class Segment:
@@ -89,8 +86,8 @@ class Segment:
     def reals(self, rows: Value) -> Reals:
         return Reals(self.start(rows))
 
-    def words(self, rows: Value, type: str = "i64") -> Row:
-        return Row(Row(rows, type)._address(self._skipped), type)
+    def words(self, rows: Value) -> Row:
+        return Row(self.start(rows))
 
     def result(self, table: Value) -> Reals:
         """The one item of a table of shape (groups, rows)."""

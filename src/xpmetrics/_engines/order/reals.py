@@ -160,9 +160,7 @@ class Reals:
 
     def fetch(self, index: Index) -> None:
         """Ask for an item ahead of its use."""
-        function = self.start.function
-        hints = [Value(function, "i32", text) for text in "031"]  # to read, into L1, data
-        function.call("llvm.prefetch.p0", "void", self.after(index).start, *hints)
+        self.after(index).start.prefetch(1)
 
     def vector(self, index: Index, width: int) -> Real:
         return Real((self.start + index * 8).load(vector_of("double", width)), width)
